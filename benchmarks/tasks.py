@@ -1,0 +1,64 @@
+"""Turn a public log into a leave-one-out task that every contestant reads from the same files."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+SOURCES = {
+    "beauty": "sequences/beauty.parquet",
+    "toys": "sequences/toys.parquet",
+    "sports": "sequences/sports.parquet",
+    "ml-1m": "sequences/ml-1m.parquet",
+    "brunch": "large/brunch.parquet",
+}
+COLUMNS = ["user_id", "item_id", "timestamp"]
+EVALUATED_USERS = 5_000
+MIN_EVENTS = 3
+SEED = 0
+
+
+def make_task(name: str, data: Path, work: Path) -> Path:
+    """Write `work/name/{events,train,valid,test}.parquet` unless they exist, and return that folder.
+
+    `events` is the whole log, by user and then in stable time order. `train` lacks each user's last two
+    events. `valid` and `test` hold those two, for the same seeded sample of users.
+    """
+    folder = work / name
+    if (folder / "test.parquet").exists():
+        return folder
+    log = pq.read_table(data / SOURCES[name], columns=COLUMNS).replace_schema_metadata()
+    log = log.sort_by([("user_id", "ascending"), ("timestamp", "ascending")])  # Arrow's sort is stable.
+    if name == "brunch":
+        log = _first_reads(log)
+    users = _codes(log["user_id"])
+    log = log.filter(np.bincount(users)[users] >= MIN_EVENTS)
+
+    users = _codes(log["user_id"])
+    ends = np.cumsum(np.bincount(users))
+    size = min(EVALUATED_USERS, len(ends))
+    sampled_ends = np.sort(np.random.default_rng(SEED).choice(ends, size, replace=False))
+    parts = {
+        "events": log,
+        "train": log.filter(np.arange(len(log)) < ends[users] - 2),
+        "valid": log.take(sampled_ends - 2),
+        "test": log.take(sampled_ends - 1),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    # The test file marks a finished task, so it comes last, and no file appears half written.
+    for part, table in parts.items():
+        pq.write_table(table, folder / "partial")
+        (folder / "partial").replace(folder / f"{part}.parquet")
+    return folder
+
+
+def _codes(column: pa.ChunkedArray) -> np.ndarray:
+    """Number the values in order of first appearance."""
+    return column.combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
+
+
+def _first_reads(log: pa.Table) -> pa.Table:
+    items = _codes(log["item_id"])
+    _, first = np.unique(_codes(log["user_id"]) * (items.max() + 1) + items, return_index=True)
+    return log.take(np.sort(first))
