@@ -1,0 +1,189 @@
+"""Typed groups of settings. A setting left at `auto` is chosen from the data's size."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from distgrow.errors import UserError
+
+
+def setting(
+    default: Any,
+    about: str,
+    *,
+    kind: type | None = None,
+    choices: tuple[str, ...] = (),
+    least: float = 0,
+    most: float = math.inf,
+    may_change: bool = False,
+) -> Any:
+    """Declare a setting. `may_change` marks those that can differ when a run is resumed."""
+    rules = {"kind": kind or type(default), "choices": choices, "least": least, "most": most}
+    return field(default=default, metadata={"about": about, "may_change": may_change, **rules})
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    split: str = setting(
+        "default", "What is held out.", choices=("default", "leave-one-out", "time", "user", "given")
+    )
+    split_at: str | None = setting(None, "The moment of the `time` split; auto holds out a tenth.", kind=str)
+    keep_seen: bool | None = setting(None, "Whether seen items may be recommended again.", kind=bool)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    head: str = setting("consistent", "How items are scored.", choices=("consistent", "ratio"))
+    dim: int = setting(64, "Width of the embeddings and the encoder.", least=2)
+    layers: int = setting(2, "Transformer blocks.", least=1)
+    heads: int = setting(1, "Attention heads.", least=1)
+    history: int | None = setting(None, "Events that the encoder looks back on.", kind=int, least=1)
+    dropout: float | None = setting(None, "Dropout rate.", kind=float, most=0.95)
+
+
+@dataclass(frozen=True)
+class FadingSettings:
+    rank: int | None = setting(None, "Number of item clusters, r.", kind=int, least=1)
+    kind: str = setting(
+        "hybrid", "What replaces a faded item.", choices=("pointwise", "pairwise", "hybrid", "adaptive")
+    )
+    item_share: float = setting(0.99, "λ: the items' share of a hybrid or adaptive fading.", most=1)
+    schedule: str = setting("geometric", "How fast preference fades.", choices=("geometric", "loglinear"))
+    sigma_min: float = setting(1e-3, "−log α at t = 0 (geometric); α at t = 1 (log-linear).", least=1e-6)
+    sigma_max: float = setting(10.0, "−log α at t = 1 (geometric).", most=50)
+    non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
+    guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")
+    steps: int = setting(20, "Steps of the growing chain.", least=1)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    epochs: float | None = setting(
+        None, "Most passes over the data.", kind=float, least=1e-9, may_change=True
+    )
+    max_steps: int | None = setting(None, "Most optimizer steps.", kind=int, least=1, may_change=True)
+    patience: int = setting(
+        3, "Validations without gain before the end; 0 never stops early.", may_change=True
+    )
+    batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
+    lr: float = setting(4e-3, "Peak learning rate of the dense part.")
+    table_lr: float = setting(0.1, "Peak learning rate of the item table.")
+    weight_decay: float = setting(0.01, "Decoupled weight decay.")
+    device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
+    precision: str = setting(
+        "auto", "Of matrix products; auto is bf16 on hardware that has it.",
+        choices=("auto", "fp32", "bf16"), may_change=True,
+    )  # fmt: skip
+    kernels: str = setting(
+        "auto", "Table kernels; auto is Numba on CPUs and torch on GPUs.",
+        choices=("auto", "torch", "triton"), may_change=True,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = setting(0, "Seeds the split, the partition, the weights and the batches.", most=2**31 - 1)
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    fading: FadingSettings = FadingSettings()
+    train: TrainSettings = TrainSettings()
+
+    def flat(self) -> dict[str, Any]:
+        return dict(flatten(asdict(self)))
+
+    def updated(self, changes: Mapping[str, Any]) -> Settings:
+        """A copy with `changes`, nested or dotted, each checked against its declaration."""
+        result = self
+        for key, given in flatten(changes):
+            value = _parse(key, given)
+            group, _, name = key.rpartition(".")
+            if group:
+                name, value = group, replace(getattr(result, group), **{name: value})
+            result = replace(result, **{name: value})
+        if result.model.dim % (2 * result.model.heads):
+            raise UserError("model.dim must be a multiple of twice model.heads: RoPE turns pairs of numbers.")
+        if result.fading.sigma_min >= min(1, result.fading.sigma_max):
+            raise UserError("fading.sigma_min must be below both 1 and fading.sigma_max.")
+        return result
+
+
+def _declarations() -> Iterator[tuple[str, Field[Any]]]:
+    for outer in fields(Settings):
+        if outer.metadata:
+            yield outer.name, outer
+        else:
+            group: Any = outer.default
+            yield from ((f"{outer.name}.{inner.name}", inner) for inner in fields(group))
+
+
+DECLARED = dict(_declarations())
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _parse(key: str, value: Any) -> Any:
+    if key not in DECLARED:
+        same_ending = [known for known in DECLARED if known.endswith(f".{key.rpartition('.')[2]}")]
+        nearest = difflib.get_close_matches(key, same_ending or DECLARED, n=1, cutoff=0)[0]
+        raise UserError(f"Unknown setting {key!r}. Did you mean {nearest!r}?")
+    rules, text = DECLARED[key].metadata, str(value).strip()
+    if DECLARED[key].default is None and text.lower() in ("auto", "none", "null"):
+        return None
+    if choices := ("true", "false") if rules["kind"] is bool else rules["choices"]:
+        if text.lower() not in choices:
+            raise UserError(f"{key} must be one of {', '.join(choices)}, not {text!r}.")
+        return text.lower() == "true" if rules["kind"] is bool else text.lower()
+    if rules["kind"] is str:
+        return text
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    whole = rules["kind"] is int
+    if not (math.isfinite(number) and rules["least"] <= number <= rules["most"]) or (whole and number % 1):
+        upper = f" and at most {rules['most']}" if rules["most"] < math.inf else ""
+        noun = "a whole number" if whole else "a number"
+        raise UserError(f"{key} must be {noun} of at least {rules['least']}{upper}, not {text!r}.")
+    return rules["kind"](number)
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """The dotted settings of a YAML file."""
+    import yaml
+
+    try:
+        content = yaml.safe_load(Path(path).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the settings in {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold `key: value` settings.")
+    return dict(flatten(content))
+
+
+def chosen(value: Any) -> Any:
+    """An `auto` setting once the defaults have been filled in."""
+    if value is None:
+        raise ValueError("A setting was read before its default was chosen.")
+    return value
+
+
+def reference() -> str:
+    """Every setting, as a Markdown table."""
+    lines = ["| Setting | Default | Meaning |", "|---|---|---|"]
+    for key, declared in DECLARED.items():
+        rules, default = declared.metadata, "auto" if declared.default is None else declared.default
+        choices = f" One of {', '.join(rules['choices'])}." if rules["choices"] else ""
+        resuming = " May change on resuming." if rules["may_change"] else ""
+        lines.append(f"| `{key}` | {default} | {rules['about']}{choices}{resuming} |")
+    return "\n".join(lines)

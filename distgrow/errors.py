@@ -1,0 +1,17 @@
+"""The errors that reach a user as one message, with no traceback."""
+
+
+class UserError(Exception):
+    """Something the user can put right: a missing file, an unknown setting, a loss that diverged."""
+
+
+class Diverged(UserError):
+    """The loss or a weight is no longer finite. All workers raise it at the same step."""
+
+
+class WorkerError(RuntimeError):
+    """A worker or the cluster failed. The message says where the log is."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on request, and the run can be resumed."""
