@@ -1,0 +1,1 @@
+"""From a log to ids, a split and batches."""

@@ -1,0 +1,59 @@
+"""Training batches with no padding.
+
+An epoch lays all users' (event, next event) pairs end to end in a shuffled order of users and cuts the
+line into rows of one length. So every event but a user's first is a target once an epoch, however long the
+history, and a row may hold several users. A batch is a function of the seed and the step alone.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distgrow.data import noise
+from distgrow.data.arrays import containing, offsets_of
+from distgrow.data.histories import Histories
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One worker's rows of a global batch. Arrays are [rows, length]."""
+
+    item: np.ndarray
+    target: np.ndarray
+    user: np.ndarray  # attention stays within a run of equal values
+    real: np.ndarray  # false for the filler at an epoch's end
+    keys: np.ndarray  # of each target's random draws
+    targets: int  # real ones, over all workers
+
+
+class Batches:
+    def __init__(self, histories: Histories, length: int, size: int, seed: int) -> None:
+        self._histories = histories[histories.lengths > 1]
+        self._length, self._seed = length, seed
+        self.targets = int((self._histories.lengths - 1).sum())
+        self._rows = -(-self.targets // length)
+        self.steps_per_epoch = -(-self._rows // max(1, size // length))
+        self._epoch = -1
+
+    def _shuffle(self, epoch: int) -> None:
+        rng = np.random.default_rng([self._seed, epoch])
+        self._users = self._histories[rng.permutation(len(self._histories))]
+        self._line = offsets_of(self._users.lengths - 1)
+        self._row_order = rng.permutation(self._rows)
+        self._epoch = epoch
+
+    def batch(self, step: int, worker: int = 0, workers: int = 1) -> Batch:
+        epoch, number = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._shuffle(epoch)
+        rows = self._row_order[number :: self.steps_per_epoch]
+        targets = int(np.minimum(self._length, self.targets - rows * self._length).sum())
+        mine = rows[worker::workers] if worker < len(rows) else np.array([self._rows])
+        places = mine[:, None] * self._length + np.arange(self._length)
+        real = places < self.targets
+        # Filler repeats a real pair, so it touches no row of the table that the batch would not touch.
+        places = np.where(real, places, rows[0] * self._length)
+        user = containing(self._line, places)
+        event = self._users.start[user] + places - self._line[user]
+        keys = noise.mix(noise.mix(places, self._seed), step)
+        return Batch(self._users.item[event], self._users.item[event + 1], user, real, keys, targets)

@@ -1,0 +1,47 @@
+"""Users' event sequences, as views of one flat array of items."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distgrow.data.arrays import offsets_of, owners, ranges
+
+
+@dataclass(frozen=True)
+class Histories:
+    """History h is `item[start[h]:stop[h]]`, oldest event first."""
+
+    item: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+
+    @staticmethod
+    def packed(item: np.ndarray, lengths: np.ndarray) -> Histories:
+        offsets = offsets_of(lengths)
+        return Histories(item, offsets[:-1], offsets[1:])
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, which: slice | np.ndarray) -> Histories:
+        return Histories(self.item, self.start[which], self.stop[which])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.stop - self.start
+
+    def events(self) -> np.ndarray:
+        """The items of every history, one history after the other."""
+        return self.item[ranges(self.start, self.lengths)]
+
+    def latest(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """The last events of non-empty histories, aligned right: items and which of them are real, [H, L]."""
+        places = self.stop[:, None] + np.arange(-min(most, self.lengths.max()), 0)
+        return self.item[np.maximum(places, self.start[:, None])], places >= self.start[:, None]
+
+    def repeat_rate(self) -> float:
+        """The share of events whose item its user had met before."""
+        pairs = np.sort(owners(self.lengths).astype(np.int64) << 32 | self.events())
+        return float((pairs[1:] == pairs[:-1]).sum() / max(len(pairs), 1))

@@ -1,0 +1,120 @@
+"""Which events train the model, and which are held out to judge it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from distgrow.config import Settings
+from distgrow.data import times
+from distgrow.data.arrays import containing, ranges
+from distgrow.data.histories import Histories
+from distgrow.data.prepared import Prepared
+from distgrow.errors import UserError
+
+SAMPLED_USERS = 4000
+MOST_HELD_OUT = 0.05  # of the events, where the split is free to choose
+
+
+@dataclass(frozen=True)
+class Split:
+    """User u trains on the events before `train_stop[u]`. `valid` and `test` are the places of targets."""
+
+    train_stop: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+
+    def training(self, data: Prepared) -> Histories:
+        return Histories(data.item, data.offsets[:-1], self.train_stop)
+
+
+def cases(data: Prepared, places: np.ndarray) -> tuple[Histories, np.ndarray]:
+    """For held-out events: everything that their users did before, and the items to predict."""
+    return Histories(data.item, data.offsets[containing(data.offsets, places)], places), data.item[places]
+
+
+def make_split(data: Prepared, settings: Settings) -> Split:
+    kind = settings.data.split
+    if "part" in data.events.column_names and kind != "given":
+        raise UserError(f"The data comes with its own validation and test files; it has no {kind} split.")
+    if settings.data.split_at is not None and kind != "time":
+        raise UserError("--split-at goes with --split time.")
+    split = _SPLITS[kind](data, settings, np.random.default_rng(settings.seed))
+    if not (len(split.valid) and len(split.test) and (split.training(data).lengths > 1).any()):
+        raise UserError(
+            f"The log is too small for the {kind} split: its {len(data.item):,} events of "
+            f"{len(data.users):,} users leave {np.maximum(split.training(data).lengths - 1, 0).sum():,} to "
+            f"train on, {len(split.valid):,} to validate and {len(split.test):,} to test. "
+            "It needs more users with several events each."
+        )
+    return split
+
+
+def _sample(data: Prepared, users: np.ndarray, events_each: int, rng: np.random.Generator) -> np.ndarray:
+    most = min(SAMPLED_USERS, max(1, int(MOST_HELD_OUT * len(data.item) / events_each)))
+    return np.sort(rng.permutation(users)[:most])
+
+
+def _last_two(data: Prepared, users: np.ndarray) -> Split:
+    stop = data.offsets[1:].copy()
+    stop[users] -= 2
+    return Split(stop, stop[users], stop[users] + 1)
+
+
+def _default(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+    return _last_two(data, _sample(data, np.flatnonzero(np.diff(data.offsets) >= 3), 2, rng))
+
+
+def _leave_one_out(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+    return _last_two(data, np.flatnonzero(np.diff(data.offsets) >= 3))
+
+
+def _by_time(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+    """Validation takes a sample of last events before the moment, so training keeps the freshest data."""
+    if "time" not in data.events.column_names:
+        raise UserError("The time split needs a time column. Name it with --time-column.")
+    time = data.events["time"].combine_chunks()
+    if settings.data.split_at is None:
+        pivot = len(time) * 9 // 10
+        later = pc.greater(time, time[pc.partition_nth_indices(time, pivot)[pivot].as_py()])
+    else:
+        later = times.after(time, settings.data.split_at)
+    start, end = data.offsets[:-1], data.offsets[1:]
+    stop = end - _count(data, later.to_numpy(zero_copy_only=False))
+    test = ranges(stop, end - stop)
+    users = _sample(data, np.flatnonzero(stop - start >= 2), 1, rng)
+    stop[users] -= 1
+    return Split(stop, stop[users], test)
+
+
+def _by_user(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+    users = rng.permutation(np.flatnonzero(np.diff(data.offsets) >= 2))
+    tenth = len(users) // 10
+    stop = data.offsets[1:].copy()
+    valid, test = np.sort(stop[users[:tenth]] - 1), np.sort(stop[users[tenth : 2 * tenth]] - 1)
+    stop[users[: 2 * tenth]] = data.offsets[users[: 2 * tenth]]
+    return Split(stop, valid, test)
+
+
+def _given(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+    """A user's last event in the validation or test file is the target; all before it is history."""
+    if "part" not in data.events.column_names:
+        raise UserError("The given split needs --valid FILE and --test FILE.")
+    part = data.events["part"].to_numpy()
+    sizes = [_count(data, part == number) for number in range(3)]
+    stops = data.offsets[:-1] + np.cumsum(sizes, axis=0)
+    return Split(stops[0], stops[1][sizes[1] > 0] - 1, stops[2][sizes[2] > 0] - 1)
+
+
+def _count(data: Prepared, marked: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(marked, data.offsets[:-1], dtype=np.int64)
+
+
+_SPLITS: dict[str, Callable[[Prepared, Settings, np.random.Generator], Split]] = {
+    "default": _default,
+    "leave-one-out": _leave_one_out,
+    "time": _by_time,
+    "user": _by_user,
+    "given": _given,
+}

@@ -1,0 +1,78 @@
+"""Delimited text: find the header, then let pyarrow read the wanted columns as text."""
+
+import csv
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.csv
+
+from distgrow.data import columns, ids
+from distgrow.errors import UserError
+
+_DELIMITERS = ",\t;|"
+_HEADER_LINES = 20
+_HEADER_BYTES = 1 << 20
+
+
+def read_text(open_file: Callable[[], pa.NativeFile], wanted: columns.Wanted, source: str) -> pa.Table:
+    """The wanted columns, named by their roles."""
+    with open_file() as stream:
+        head = stream.read(_HEADER_BYTES)
+    if b"\0" in head:
+        raise UserError(f"{source} is neither Parquet nor UTF-8 text. Save it as CSV UTF-8.")
+    lines = [line.decode("utf-8-sig", errors="replace") for line in head.splitlines()[:_HEADER_LINES]]
+    if not any(line.strip() for line in lines):
+        raise UserError(f"{source} is empty.")
+    start, delimiter, names = _layout(lines, wanted)
+    places = columns.choose(names, wanted, source)
+    has_header = any(
+        columns.matches([names[place]], role, None if columns.by_position(wanted[role]) else wanted[role])
+        for role, place in places.items()
+    )
+    kept = {str(place): role for role, place in places.items()}
+    with open_file() as stream:
+        table = pyarrow.csv.read_csv(
+            stream,
+            pyarrow.csv.ReadOptions(
+                column_names=[str(place) for place in range(len(names))],
+                skip_rows=start,
+                block_size=8 << 20,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip(_DELIMITERS + " ") else "skip",
+            ),
+            pyarrow.csv.ConvertOptions(
+                include_columns=list(kept),
+                column_types={
+                    name: pa.string() if role == "time" else ids.UNTYPED for name, role in kept.items()
+                },
+            ),
+        )
+    return table.slice(int(has_header)).rename_columns(kept)
+
+
+def _layout(lines: list[str], wanted: columns.Wanted) -> tuple[int, str, list[str]]:
+    """The line where the table starts, its delimiter and its fields.
+
+    That is the reading that names the most wanted columns, so a title above the header is passed over.
+    Without a header it is the first of the widest lines.
+    """
+
+    def fit(reading: tuple[int, str, list[str]]) -> tuple[int, int]:
+        names = reading[2]
+        named = sum(
+            bool(columns.matches(names, role, None if columns.by_position(given) else given))
+            for role, given in wanted.items()
+        )
+        return named, 0 if named else len(names)
+
+    readings = [
+        (number, delimiter, next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)))
+        for number, line in enumerate(lines)
+        for delimiter in _DELIMITERS
+        if line.strip(_DELIMITERS + " ")
+    ]
+    best = max(readings, key=fit, default=(0, ",", []))
+    return max((r for r in readings if r[0] == best[0]), key=lambda r: (fit(r), len(r[2])), default=best)
