@@ -1,0 +1,1 @@
+"""PreferGrow's maths, in plain torch: schedules, fading, score entropy and growing."""

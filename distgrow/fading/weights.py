@@ -1,0 +1,25 @@
+"""The fading matrix, as one weight for each row: E[y, x] = μ(y) where x and y share a cluster.
+
+Point-wise, pair-wise, hybrid and adaptive fading differ only in μ, and rank 1 is the case of one cluster.
+⊥ is the paper's general hard negative: one row in each cluster that is no item.
+"""
+
+import torch
+from torch import Tensor
+
+from distgrow.config import FadingSettings
+
+
+def item_share(settings: FadingSettings) -> float:
+    """λ: how much of a cluster's weight lies on its items. The rest lies on ⊥."""
+    return {"pointwise": 0.0, "pairwise": 1.0}.get(settings.kind, settings.item_share)
+
+
+def has_negative(settings: FadingSettings) -> bool:
+    return item_share(settings) < 1
+
+
+def fading_weights(is_item: Tensor, cluster_items: Tensor, settings: FadingSettings) -> Tensor:
+    """μ of rows, given how many items each row's cluster has. Adaptive fading starts from here."""
+    share = item_share(settings)
+    return torch.where(is_item, share / cluster_items, 1 - share)
