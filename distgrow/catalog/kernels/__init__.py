@@ -1,0 +1,68 @@
+"""The three operations on a shard's rows, each for torch, Numba and Triton.
+
+With p = softmax(queries·weightᵀ + bias) over a block's rows, less the row that a query skips (−1 for none):
+
+- `score(shard, request, blocks)` gives each query its log-sum-exp and Σ p·row, which is that sum's gradient
+  with respect to the query. A query is in one block at most; one in none gets `MASKED` and zeros.
+- `gradient(shard, request, blocks, lse, scale)` gives Σ scale·p·query for each row of the blocks, in order.
+- `update(weight, moment, rows, gradient, step)` is Adagrad with one accumulator a row.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Protocol, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgrow.catalog.blocks import Blocks
+
+# Beyond this many rows for each query, the matrix units repay the padding that they need.
+NARROW = 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    queries: Tensor  # [queries, dim], in the precision that matrix products may use
+    skip: np.ndarray  # [queries]
+
+
+@dataclass(frozen=True)
+class Shard:
+    weight: Tensor  # [rows, dim]
+    bias: Tensor  # [rows], fixed
+    moment: Tensor  # [rows]
+
+
+@dataclass(frozen=True)
+class RowStep:
+    """row ← keep·row − lr·g/√(moment + floor), where g = unit·gradient and moment += mean(g²)."""
+
+    lr: float
+    keep: float
+    unit: float
+    floor: float
+
+
+class Kernels(Protocol):
+    def score(self, shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tensor]: ...
+
+    def gradient(
+        self, shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale: Tensor
+    ) -> Tensor: ...
+
+    def update(
+        self, weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, step: RowStep
+    ) -> None: ...
+
+
+def choose(name: str, device: torch.device, width: float) -> str:
+    """Resolve `auto`, given the rows that a query meets on average."""
+    if name != "auto":
+        return name
+    return "numba" if device.type == "cpu" and width <= NARROW else "torch"
+
+
+def load(name: str) -> Kernels:
+    return cast(Kernels, import_module(f"{__name__}.with_{name}"))

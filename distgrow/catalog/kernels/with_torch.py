@@ -1,0 +1,57 @@
+"""The kernels as batched matrix products over padded tiles: any device, and the fastest for wide clusters."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgrow.catalog.blocks import MASKED, Blocks, Tile, tiles
+from distgrow.catalog.kernels import Request, RowStep, Shard
+from distgrow.catalog.team import upload
+from distgrow.data.arrays import offsets_of, ranges
+
+
+def _logits(shard: Shard, request: Request, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
+    queries = request.queries[tile.up(tile.queries)]
+    rows = tile.take(shard.weight).to(queries.dtype)
+    logits = (queries @ rows.mT).float().add_(tile.take_scalars(shard.bias, MASKED))
+    column = request.skip[tile.queries] - tile.blocks.start[:, None]
+    skipping = np.flatnonzero((column >= 0) & (column < tile.blocks.size[:, None]))
+    if len(skipping):
+        logits.view(-1).index_fill_(0, tile.up(skipping * logits.shape[2] + column.flat[skipping]), MASKED)
+    return logits, queries, rows
+
+
+def score(shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    mean = shard.weight.new_zeros(request.queries.shape)
+    lse = mean.new_full((len(mean),), MASKED)
+    for tile in tiles(blocks, mean.device, mean.shape[1]):
+        logits, _, rows = _logits(shard, request, tile)
+        peak = logits.amax(2, keepdim=True)
+        total = logits.sub_(peak).exp_().sum(2, keepdim=True)
+        places = tile.up(tile.queries[tile.real_queries])
+        lse.index_copy_(0, places, tile.unpad((peak + total.log())[..., 0], tile.real_queries))
+        mean.index_copy_(0, places, tile.unpad(logits.to(rows.dtype) @ rows / total, tile.real_queries))
+    return lse, mean
+
+
+def gradient(shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale: Tensor) -> Tensor:
+    slots = offsets_of(blocks.size)
+    result = shard.weight.new_zeros(slots[-1], shard.weight.shape[1])
+    for tile in tiles(blocks, result.device, result.shape[1]):
+        logits, queries, _ = _logits(shard, request, tile)
+        places = tile.up(tile.queries)
+        scaled = queries * (scale[places] * tile.up(tile.real_queries))[..., None]
+        part = logits.sub_(lse[places][..., None]).exp_().to(queries.dtype).mT @ scaled.to(queries.dtype)
+        places = tile.up(ranges(slots[tile.which], tile.blocks.size))
+        result.index_add_(0, places, tile.unpad(part, tile.real_rows).float())
+    return result
+
+
+def update(weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, step: RowStep) -> None:
+    places = upload(rows, weight.device)
+    moments = moment[places] + (torch.linalg.vector_norm(gradient, dim=1) * step.unit) ** 2 / weight.shape[1]
+    moment.index_copy_(0, places, moments)
+    rate = step.lr * step.unit * (moments + step.floor).rsqrt()
+    weight.index_copy_(
+        0, places, weight.index_select(0, places).mul_(step.keep).addcmul_(gradient, -rate[:, None])
+    )
