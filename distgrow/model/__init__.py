@@ -1,0 +1,1 @@
+"""The encoder and the heads. They read as single-device code."""

@@ -1,0 +1,127 @@
+"""The recommender: P(item | user) = P(cluster | user) · P(item | cluster, user).
+
+The cluster prior is a softmax at each level of the tree. Within the cluster, the `consistent` head is one
+more softmax, which is what score entropy comes to when all ratios stem from one distribution; the `ratio`
+head is the paper's.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distgrow.catalog.kernels import RowStep
+from distgrow.catalog.table import INITIAL_SCALE, Table
+from distgrow.catalog.team import Team, upload
+from distgrow.catalog.topk import Search, top_k
+from distgrow.catalog.tree import Tree
+from distgrow.config import Settings, chosen
+from distgrow.data import noise
+from distgrow.data.batches import Batch
+from distgrow.data.histories import Histories
+from distgrow.model.encoder import Encoder
+from distgrow.model.ratio import RatioHead
+
+_ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
+
+
+class Network(nn.Module):
+    """Its parameters are the dense part. The table is held beside them, outside any engine."""
+
+    top_bias: Tensor
+
+    def __init__(self, settings: Settings, tree: Tree, team: Team) -> None:
+        super().__init__()
+        self.settings, self.tree, self.team = settings, tree, team
+        dim, ratio = settings.model.dim, settings.model.head == "ratio"
+        self.levels = tree.depth - ratio  # of the table, that are a softmax
+        # Softmax levels start out as popularity, so the embeddings need only learn what departs from it.
+        self.bias = np.log1p(tree.count) * (tree.level[tree.group] < self.levels)
+        self.table = Table(tree, dim, self.bias, team, settings.train.kernels)
+        events = np.add.reduceat(tree.count, tree.start[:-1])[tree.top_groups]
+        self.register_buffer("top_bias", torch.from_numpy(np.log1p(events)), persistent=False)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.top = nn.Parameter(torch.randn(tree.tops, dim) * INITIAL_SCALE)
+            self.encoder = Encoder(settings.model)
+            self.queries = nn.Linear(dim, dim * (1 + self.levels), bias=False)
+            self.queries.weight.data = torch.eye(dim).repeat(1 + self.levels, 1)
+            self.ratio = RatioHead(self.table, settings.fading) if ratio else None
+        self.to(team.device)
+
+    def sharded_state(self) -> dict[str, Tensor]:
+        return self.table.state() | (self.ratio.replacement.state() if self.ratio else {})
+
+    def step_table(self, step: RowStep) -> None:
+        (self.ratio.replacement if self.ratio else self.table).step(step)
+
+    def _embed(self, top: np.ndarray, vectors: Tensor, places: np.ndarray) -> Tensor:
+        """An item's input is its own row plus those of its clusters."""
+        device = self.team.device
+        x = self.top.index_select(0, upload(top.ravel(), device))
+        for level in range(self.tree.depth):
+            x = x + vectors.index_select(0, upload(places[..., level].ravel(), device))
+        return x.view(*top.shape, -1)
+
+    def _ask(self, user: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits of the top clusters, and a query for each softmax level [users, levels, dim]."""
+        queries = self.queries(user).unflatten(1, (1 + self.levels, -1))
+        return F.linear(queries[:, 0], self.top, self.top_bias), queries[:, 1:].float()
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The loss, summed over this worker's targets."""
+        device, tree, levels = self.team.device, self.tree, self.levels
+        top, rows = tree.paths(np.stack([batch.item, batch.target]))
+        vectors, places = self.table.lookup(rows)
+        user = self.encoder(self._embed(top[0], vectors, places[0]), batch.user, batch.keys).flatten(0, 1)
+        logits, queries = self._ask(user)
+        loss = F.cross_entropy(logits, upload(top[1].ravel(), device), reduction="none")
+
+        rows = rows[1].reshape(-1, tree.depth)
+        targets = vectors.index_select(0, upload(places[1].ravel(), device)).view(*rows.shape, -1)
+        loss = loss - (queries * targets[:, :levels]).sum((1, 2)) - upload(self.bias[rows].sum(1), device)
+        skip = np.full(rows.shape, -1)
+        if self.ratio:
+            query, skip[:, -1], entropy = self.ratio.ask(
+                user, rows[:, -1], targets[:, -1], batch.keys.ravel()
+            )
+            queries = torch.cat([queries, query[:, None]], 1)
+        lse = self.table.log_partition(queries.flatten(0, 1), tree.group[rows].ravel(), skip.ravel()).view(
+            rows.shape
+        )
+        loss = loss + lse[:, :levels].sum(1)
+        if self.ratio:
+            loss = loss + entropy(lse[:, -1])
+        return (loss * upload(batch.real.ravel(), device)).sum()
+
+    @torch.inference_mode()
+    def encode(self, histories: Histories) -> Tensor:
+        """User vectors of non-empty histories. Each worker encodes a share, and all get the whole."""
+        team, most = self.team, chosen(self.settings.model.history)
+        lengths = np.minimum(histories.lengths, most)
+        order = np.argsort(-lengths, kind="stable")  # like lengths go together, so little is padding
+        budget = _ENCODED_EVENTS * (64 if team.device.type == "cuda" else 1)
+        users, done = torch.empty(len(order), self.table.dim, device=team.device), 0
+        while done < len(order):
+            each = min(max(1, budget // lengths[order[done]]), -(-(len(order) - done) // team.size))
+            chunk = order[done : done + each * team.size]
+            items, real = histories[np.resize(chunk, (team.size, each))[team.rank]].latest(most)
+            top, rows = self.tree.paths(items)
+            encoded = self.encoder(self._embed(top, *self.table.lookup(rows)), real, last=True)[:, 0]
+            users[upload(chunk, team.device)] = team.gather(encoded).flatten(0, 1)[: len(chunk)]
+            done += len(chunk)
+        return users
+
+    @torch.inference_mode()
+    def top_k(
+        self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The likeliest next items and their log probabilities, as `catalog.topk.top_k` gives them."""
+        user = self.encode(histories)
+        logits, queries = self._ask(user)
+        search = Search(logits.log_softmax(1), queries, k, histories if drop_seen else None, allowed)
+        if not self.ratio:
+            return top_k(self.table, search)
+        # The chain's draws follow from the request, so the same request gives the same list.
+        keys = noise.mix(histories.item[histories.stop - 1] + (histories.lengths << 32), self.settings.seed)
+        return top_k(self.table, search, self.ratio.grower(user, keys))

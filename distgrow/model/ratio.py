@@ -1,0 +1,108 @@
+"""The paper's head: preference ratios s[y] = e_y · MLP(e_{x_t}, t, u) within a cluster (Equation 12)."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distgrow.catalog.blocks import MASKED, Tile
+from distgrow.catalog.replacement import Replacement
+from distgrow.catalog.table import Table
+from distgrow.catalog.team import upload
+from distgrow.catalog.topk import WithinCluster
+from distgrow.config import FadingSettings
+from distgrow.data import noise
+from distgrow.fading.entropy import score_entropy
+from distgrow.fading.growing import grow
+from distgrow.fading.schedule import retention
+
+_FREQUENCIES = 8
+_LARGEST_RATIO = 60.0  # guidance extrapolates, and exp must stay finite
+_TIE_BREAK = 1e-12  # the chain gives many items no probability at all; their ratios order them
+
+
+class RatioHead(nn.Module):
+    def __init__(self, table: Table, settings: FadingSettings) -> None:
+        super().__init__()
+        self.table, self.settings, self.replacement = table, settings, Replacement(table, settings)
+        dim = table.dim
+        self.non_preference = nn.Parameter(torch.zeros(dim))  # φ
+        self.of_item, self.of_user = nn.Linear(dim, 2 * dim, bias=False), nn.Linear(dim, 2 * dim, bias=False)
+        self.of_time, self.out = nn.Linear(2 * _FREQUENCIES, 2 * dim), nn.Linear(2 * dim, dim)
+
+    def _state(self, faded: Tensor, t: Tensor) -> Tensor:
+        angles = t[..., None] * torch.arange(1, _FREQUENCIES + 1, device=t.device) * (torch.pi / 2)
+        return self.of_item(faded) + self.of_time(torch.cat([angles.sin(), angles.cos()], -1))
+
+    def query(self, faded: Tensor, t: Tensor, user: Tensor) -> Tensor:
+        return self.out(F.gelu(self._state(faded, t) + self.of_user(user))).float()
+
+    def fade(self, rows: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Algorithm 1's draws for each target: t, the row x_t, and whether φ stands in for the user."""
+        t = noise.uniform(keys, 0).astype(np.float32)
+        kept = noise.uniform(keys, 1) < retention(torch.from_numpy(t), self.settings)[0].numpy()
+        drawn = self.replacement.draw(self.table.tree.group[rows], noise.uniform(keys, 2))
+        return t, np.where(kept, rows, drawn), noise.uniform(keys, 3) < self.settings.non_preference
+
+    def ask(
+        self, user: Tensor, rows: np.ndarray, target: Tensor, keys: np.ndarray
+    ) -> tuple[Tensor, np.ndarray, Callable[[Tensor], Tensor]]:
+        """Queries for the targets' clusters, the row x_t that each skips, and log-sum-exps → losses."""
+        device, (times, faded_rows, anonymous) = user.device, self.fade(rows, keys)
+        vectors, places = self.table.lookup(faded_rows)
+        faded, t = vectors.index_select(0, upload(places, device)), upload(times, device)
+        query = self.query(
+            faded, t, torch.where(upload(anonymous, device)[:, None], self.non_preference, user)
+        )
+        summary = self.replacement.summarise(self.table.tree.group[rows], rows, faded_rows)
+        mu_target, mu_faded = summary.mu.unbind(1)
+        kept, (alpha, beta) = upload(rows == faded_rows, device), retention(t, self.settings)
+
+        def loss(lse: Tensor) -> Tensor:
+            return beta * score_entropy(
+                alpha=alpha,
+                kept=kept,
+                mu_target=mu_target,
+                mu_faded=mu_faded,
+                target_ratio=(query * target).sum(1) * ~kept,
+                total=lse.exp() + 1,
+                mean_ratio=(query * (summary.mean - mu_faded[:, None] * faded)).sum(1),
+                mu_log_mu=summary.mu_log_mu,
+            )
+
+        return query, faded_rows, loss
+
+    def grower(self, user: Tensor, keys: np.ndarray) -> WithinCluster:
+        """Algorithm 2: one chain for each user and cluster, whose last step's distribution is the score."""
+        table, span, settings = self.table, self.table.span, self.settings
+        personal, impersonal = self.of_user(user), self.of_user(self.non_preference)
+        times = torch.linspace(1, 0, settings.steps + 1)
+        alphas = retention(times, settings)[0].tolist()
+        times, logits = times.to(user.device), self.replacement.logits.to(user.device)
+
+        def within(tile: Tile, users: np.ndarray, clusters: np.ndarray) -> Tensor:
+            rows, padding = tile.take(table.shard.weight), tile.take_scalars(table.shard.bias, MASKED)
+            mu = tile.take_scalars(logits, -torch.inf).exp()
+            mu /= span.sum(mu.sum(2, keepdim=True))
+            chains, own = (
+                noise.mix(keys[users] + clusters.astype(np.uint64), 0)[..., None],
+                personal[tile.up(users)],
+            )
+            weights = mu.expand(-1, users.shape[1], -1)
+            for step in range(settings.steps):
+                here = span.draw(weights, tile.up(noise.uniform(chains, step)))
+                faded = span.sum(rows.gather(1, here.clamp_min(0).expand(-1, -1, table.dim)) * (here >= 0))
+                state = self._state(faded, times[step])
+                hidden = F.gelu(state + own)
+                if settings.guidance != 1:  # Equation 22; s is linear in `hidden`, so one pass serves both
+                    hidden = torch.lerp(F.gelu(state + impersonal), hidden, settings.guidance)
+                ratios = (self.out(hidden) @ rows.mT).add_(padding).clamp_max_(_LARGEST_RATIO).exp_()
+                order = ratios / span.sum(ratios.sum(2, keepdim=True)) if step == settings.steps - 1 else None
+                weights = grow(ratios, mu, here, alphas[step] / alphas[step + 1], span.sum)
+            assert order is not None
+            weights /= span.sum(weights.sum(2, keepdim=True))
+            return weights.add_(order, alpha=_TIE_BREAK).clamp_(1e-37, 1).log_()
+
+        return within

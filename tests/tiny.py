@@ -1,0 +1,70 @@
+"""Tiny networks and batches, with awkward sizes."""
+
+import numpy as np
+import torch
+
+from distgrow.catalog.team import Team
+from distgrow.catalog.tree import Tree
+from distgrow.config import Settings
+from distgrow.data.batches import Batches
+from distgrow.data.histories import Histories
+from distgrow.fading.weights import has_negative
+from distgrow.model.network import Network
+
+ITEMS = 23
+# Each item's cluster at each level. Clusters are uneven, and one holds a single item.
+_LEAVES = np.repeat(np.arange(6), [1, 2, 3, 4, 6, 7])[np.random.default_rng(0).permutation(ITEMS)]
+PARTITIONS = {
+    "rank 1": np.zeros((ITEMS, 1), np.int64),
+    "rank 2": (_LEAVES // 5)[:, None],
+    "rank 6": _LEAVES[:, None],
+    "nested": np.stack([np.array([0, 1, 1, 0, 2, 1])[_LEAVES], _LEAVES], 1),
+}
+HEADS = {"consistent": {"model.head": "consistent"}} | {
+    kind: {"model.head": "ratio", "fading.kind": kind}
+    for kind in ("pointwise", "pairwise", "hybrid", "adaptive")
+}
+_SMALL = {
+    "model": {"dim": 12, "heads": 2, "history": 6, "dropout": 0.2},
+    "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},
+    "train": {"precision": "fp32"},
+}
+
+
+def histories(users=9, seed=1):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 11, users)
+    return Histories.packed(rng.integers(0, ITEMS, lengths.sum()).astype(np.int32), lengths)
+
+
+def batches():
+    return Batches(histories(), length=6, size=30, seed=0)
+
+
+def network(partition, changes, team=None):
+    """With rows and μ far from their start, and the same whatever the team."""
+    settings = Settings().updated(_SMALL).updated(changes)
+    negative = settings.model.head == "ratio" and has_negative(settings.fading)
+    tree = Tree.of(PARTITIONS[partition], np.arange(ITEMS) % 5, negative)
+    built = Network(settings, tree, team or Team())
+    table, rng = built.table, np.random.default_rng(2)
+    rows = torch.from_numpy(rng.normal(0, 0.3, (len(tree.item), table.dim + 1))).float()[
+        table.low : table.high
+    ]
+    built.sharded_state()["weight"].copy_(rows[:, 1:])
+    if "fading" in built.sharded_state():
+        built.sharded_state()["fading"].add_(rows[:, 0])
+    return built
+
+
+def table_gradients(built):
+    """After a backward pass: this worker's part of the gradients of the table and of μ, at full size."""
+    rows, amend = len(built.tree.item), None
+    weight, logits = torch.zeros(rows, built.table.dim), torch.zeros(rows)
+    if built.ratio:
+        summed, gradient, amend = built.ratio.replacement.gradients()
+        if gradient is not None:
+            logits[summed + built.table.low] = gradient
+    for touched, gradient in built.table.gradients(amend):
+        weight[touched + built.table.low] += gradient.cpu()
+    return weight, logits
