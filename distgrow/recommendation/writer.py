@@ -1,0 +1,27 @@
+"""Write recommendations as they come, in the format that the file's ending names."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from distgrow import files
+from distgrow.errors import UserError
+
+_WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
+
+
+def write(tables: Iterator[pa.Table], path: Path) -> int:
+    """Returns the number of rows. A failure leaves any earlier file of that name as it was."""
+    if path.suffix.lower() not in _WRITERS or path.is_dir():
+        raise UserError(f"--out must be a file whose name ends in {' or '.join(_WRITERS)}, not {path}.")
+    first, rows = next(tables), 0
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic(path) as draft, _WRITERS[path.suffix.lower()](str(draft), first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+            rows += len(table)
+    return rows

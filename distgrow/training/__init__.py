@@ -1,0 +1,1 @@
+"""The training function that every worker runs."""

@@ -1,0 +1,50 @@
+"""The rules that fill in `auto` settings. They follow the data's size and density, never its name."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distgrow.config import DECLARED, Settings
+from distgrow.data.histories import Histories
+from distgrow.errors import UserError
+
+REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
+# The splits that reproduce papers fix whether seen items are ranked.
+_KEEP_SEEN = {"leave-one-out": False, "user": True}
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return int(np.clip(2 ** round(math.log2(value)), least, most))
+
+
+def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any]:
+    targets = int(np.maximum(training.lengths - 1, 0).sum())
+    fixed = _KEEP_SEEN.get(settings.data.split)
+    sample = training[:: max(1, targets // 2_000_000)]
+    return {
+        "data.keep_seen": sample.repeat_rate() > REPEAT_RATE if fixed is None else fixed,
+        "model.history": 10 if settings.data.split == "user" else 50,
+        "model.dropout": 0.0 if targets > 5e6 else 0.2 if targets > 5e5 else 0.4,
+        "fading.rank": _power_of_two(items / 64, 1, 2**30) if items > 4096 else round(math.sqrt(items)),
+        "train.batch": _power_of_two(4 * math.sqrt(targets), 512, 8192),
+        "train.epochs": float(np.clip(round(10_000 / math.sqrt(targets)), 1, 100)),
+    }
+
+
+def resolve(settings: Settings, training: Histories, items: int, stored: Settings | None) -> Settings:
+    """Fill in what is `auto`. A resumed run keeps the choices that it was started with."""
+    if settings.data.keep_seen not in (None, _KEEP_SEEN.get(settings.data.split, settings.data.keep_seen)):
+        verb = "keeps" if _KEEP_SEEN[settings.data.split] else "drops"
+        raise UserError(f"The {settings.data.split} split always {verb} seen items, as published figures do.")
+    if settings.fading.rank is not None and settings.fading.rank > items:
+        raise UserError(f"fading.rank is {settings.fading.rank:,}, but the catalog has only {items:,} items.")
+    choices: Mapping[str, Any] = choose(settings, training, items)
+    if stored is not None:
+        choices = {
+            key: value if DECLARED[key].metadata["may_change"] else stored.flat()[key]
+            for key, value in choices.items()
+        }
+    given = settings.flat()
+    return settings.updated({key: value for key, value in choices.items() if given[key] is None})

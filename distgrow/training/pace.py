@@ -1,0 +1,49 @@
+"""When training validates and ends, and how its learning rate runs."""
+
+import math
+from dataclasses import dataclass
+
+from distgrow.config import TrainSettings, chosen
+from distgrow.run.checkpoint import State
+
+WARM_UP = 20  # steps
+DECAY = 0.6  # the share of a run over which the rate falls to zero
+COOLING = 0.15  # an early stop first lets the rate fall to zero, over this share of the steps so far
+
+
+def planned_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
+    return min(math.ceil(chosen(settings.epochs) * steps_per_epoch), settings.max_steps or 2**62)
+
+
+def validation_interval(steps_per_epoch: int, batch: int, validation_events: int) -> int:
+    """Often enough to stop in time, and seldom enough to cost little."""
+    return max(50, steps_per_epoch // 3, 100 * validation_events // batch)
+
+
+@dataclass(frozen=True)
+class Pace:
+    state: State
+    patience: int
+
+    @property
+    def end(self) -> int:
+        if self.state.cooling_from is None:
+            return self.state.planned
+        return min(self.state.planned, math.ceil(self.state.cooling_from * (1 + COOLING)))
+
+    def rate(self) -> float:
+        state = self.state
+        rate = min(1, (state.step + 1) / WARM_UP, (state.planned - state.step) / (DECAY * state.planned))
+        if state.cooling_from is None or self.end == state.planned:
+            return rate
+        return rate * (self.end - state.step) / (self.end - state.cooling_from)
+
+    def validated(self, metrics: dict[str, float]) -> None:
+        state = self.state
+        if metrics["ndcg@10"] >= state.best.get("ndcg@10", 0):
+            state.stale = state.stale + 1 if metrics["ndcg@10"] == state.best.get("ndcg@10") else 0
+            state.best, state.best_step = metrics, state.step
+        else:
+            state.stale += 1
+        if 0 < self.patience <= state.stale and state.cooling_from is None:
+            state.cooling_from = state.step

@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import distgrow
+from distgrow import cli
+from distgrow.data.synthetic import shop_log
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis.settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# Ray's workers import the functions that tests hand them.
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shop") / "events.parquet"
+    pq.write_table(shop_log(users=1200, items=300), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(shop, tmp_path_factory):
+    """A finished run, which tests must leave as it is."""
+    path = tmp_path_factory.mktemp("trained") / "run"
+    distgrow.train(shop, path, {"train.epochs": 8, "data.keep_seen": False}, workers=1)
+    return path
+
+
+@pytest.fixture
+def command(capsys):
+    """Run the command line in this process: (status, stdout, stderr)."""
+
+    def run(*arguments):
+        return cli.run([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

@@ -1,0 +1,63 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import distgrow
+from distgrow.data.synthetic import shop_log
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return distgrow.load(trained)
+
+
+def pairs(table):
+    return set(zip(table["user_id"].to_pylist(), table["item_id"].to_pylist(), strict=True))
+
+
+def test_everyone_gets_k_ranked_items_that_they_have_not_seen(model, shop):
+    table = model.recommend(k=5)
+    assert table.column_names == ["user_id", "rank", "item_id", "score"]
+    assert table["rank"].to_pylist() == [1, 2, 3, 4, 5] * 1200
+    assert (np.diff(table["score"].to_numpy().reshape(-1, 5)) <= 0).all()
+    assert not pairs(table) & pairs(pq.read_table(shop))  # held-out events count as seen too
+    assert pairs(model.recommend(k=5, keep_seen=True)) & pairs(pq.read_table(shop))
+
+
+def test_a_users_list_is_the_same_however_it_is_asked_for(model, shop):
+    log = pq.read_table(shop).to_pandas()
+    stranger = log[log.user_id == 7].assign(user_id="someone new")
+    lists = [
+        model.recommend().slice(70, 10),
+        model.recommend([7]),
+        model.recommend(["7"]),
+        model.recommend(history=stranger),
+    ]
+    assert all(each["item_id"] == lists[0]["item_id"] for each in lists)
+    assert lists[3]["user_id"][0].as_py() == "someone new"
+
+
+def test_candidates_are_limited_before_the_list_is_cut(model):
+    everything = model.recommend([3], k=1000, keep_seen=True)["item_id"].to_pylist()
+    assert sorted(everything) == list(range(300))
+    assert (
+        model.recommend([3], items=[*everything[-3:], 9999], keep_seen=True)["item_id"].to_pylist()
+        == everything[-3:]
+    )
+
+
+def test_users_with_no_known_event_get_popular_items_and_a_warning(model, shop, capsys):
+    favourite = np.bincount(pq.read_table(shop)["item_id"]).argmax()
+    for table in (model.recommend([-5]), model.recommend(history=pa.table({"user": [1], "item": ["new"]}))):
+        assert len(table) == 10 and table["item_id"][0].as_py() == favourite
+    assert capsys.readouterr().err.count("1 of 1 users have no known event") == 2
+
+
+@pytest.mark.parametrize(("repeats", "kept"), [(True, True), (False, False)])
+def test_seen_items_are_recommended_only_where_the_log_repeats_them(tmp_path, repeats, kept):
+    log = shop_log(300, 100).to_pandas()
+    log = log if repeats else log.drop_duplicates(["user_id", "item_id"])
+    model = distgrow.train(log, tmp_path / "run", {"train.max_steps": 10})
+    assert bool(pairs(model.recommend()) & pairs(pa.table(log))) == kept
+    assert distgrow.evaluate(tmp_path / "run")["keep_seen"] == kept

@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.torch
+import torch
+
+import distgrow
+from distgrow.errors import Interrupted
+from distgrow.run import checkpoint
+from distgrow.run.checkpoint import State, read_state
+from distgrow.run.folder import Run
+from distgrow.training import loop
+from distgrow.training.pace import Pace
+
+SHORT = {"train.max_steps": 40, "train.device": "cpu"}
+
+
+def weights(path):
+    folder = max((path / "checkpoints").glob("step-*"))
+    return {file.name: safetensors.torch.load_file(file) for file in folder.glob("*.safetensors")}
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+@pytest.mark.parametrize("head", [{}, {"model.head": "ratio", "fading.kind": "adaptive", "fading.steps": 2}])
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(shop, tmp_path, monkeypatch, head):
+    distgrow.train(shop, tmp_path / "whole", SHORT | head)
+    advance = loop._Loop.advance
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 10"):
+        patch.setattr(
+            loop._Loop, "advance", lambda self, steps: self.run.stop_request.touch() or advance(self, steps)
+        )
+        distgrow.train(shop, tmp_path / "broken", SHORT | head)
+    distgrow.train(shop, tmp_path / "broken", SHORT | head)
+    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_held_out_events_change_nothing_that_is_learned(shop, tmp_path):
+    log = pq.read_table(shop).to_pandas()
+    changed, held = log.copy(), log.groupby("user_id").tail(2).index
+    changed.loc[held, "item_id"] = log.loc[held, "item_id"].to_numpy()[::-1]
+    for name, events in (("one", log), ("other", changed)):
+        distgrow.train(events, tmp_path / name, SHORT | {"data.split": "leave-one-out"})
+    torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "other"), atol=0, rtol=0)
+    assert len({(tmp_path / name / "partition.safetensors").read_bytes() for name in ("one", "other")}) == 1
+
+
+@pytest.mark.parametrize("kind", ["pointwise", "pairwise", "hybrid", "adaptive"])
+@pytest.mark.parametrize("rank", [1, 12])
+def test_the_ratio_head_learns(shop, tmp_path, kind, rank):
+    settings = {"model.head": "ratio", "fading": {"kind": kind, "rank": rank, "steps": 5}, "train.epochs": 5}
+    distgrow.train(shop, tmp_path / "run", settings)
+    report = distgrow.evaluate(tmp_path / "run")
+    assert report["hr@10"] > 1.3 * report["baselines"]["popularity"]["hr@10"]
+
+
+def test_other_data_or_settings_are_refused_and_change_nothing(shop, trained):
+    before, same = contents(trained), {"train.epochs": 8, "data.keep_seen": False}
+    with pytest.raises(distgrow.UserError, match=r"model\.dim is 64 there and 32 here"):
+        distgrow.train(shop, trained, same | {"model.dim": 32})
+    with pytest.raises(distgrow.UserError, match="other data"):
+        distgrow.train(pq.read_table(shop).slice(1), trained, same)
+    with pytest.raises(distgrow.UserError, match="is not a run folder"):
+        distgrow.train(shop, trained.parent)
+    distgrow.train(shop, trained, same)
+    assert contents(trained) == before
+
+
+def test_divergence_never_reaches_a_checkpoint(shop, tmp_path, monkeypatch):
+    distgrow.train(shop, tmp_path / "run", SHORT)
+    before = contents(tmp_path / "run" / "checkpoints")
+    monkeypatch.setattr(Pace, "rate", lambda self: float("nan"))
+    for steps in (41, 90):  # one bad step shows only in the weights; more show in the loss
+        with pytest.raises(distgrow.UserError, match=r"NaN.*checkpoint of step 40 is unharmed"):
+            distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": steps})
+    assert contents(tmp_path / "run" / "checkpoints") == before
+
+
+def test_a_checkpoint_that_fails_halfway_costs_nothing(shop, tmp_path, monkeypatch):
+    expected = distgrow.train(shop, tmp_path / "run", SHORT).recommend([1])
+    write = checkpoint._write
+
+    def fill_up(path, tensors):
+        if path.name == "dense.safetensors":
+            raise OSError("No space left on device")
+        write(path, tensors)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(checkpoint, "_write", fill_up)
+        distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": 45})
+    assert distgrow.load(tmp_path / "run").recommend([1]) == expected
+    distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": 45})
+    assert read_state(Run(tmp_path / "run")).step == 45
+
+
+def test_a_run_works_after_it_is_moved_and_its_data_is_gone(shop, tmp_path):
+    distgrow.prepare(shop, tmp_path / "data")
+    expected = distgrow.train(tmp_path / "data", tmp_path / "run", SHORT).recommend()
+    shutil.rmtree(tmp_path / "data")
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert distgrow.load(moved).recommend() == expected and distgrow.evaluate(moved)["hr@10"] > 0
+    assert b"train/loss" in next((moved / "tensorboard").iterdir()).read_bytes()
+
+
+def test_a_newer_format_and_a_damaged_file_are_named(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    for shard in run.glob("checkpoints/*/rows-*"):
+        shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(distgrow.UserError, match=r"rows-0-300\.safetensors is missing or damaged"):
+        distgrow.load(run)
+    (run / "run.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(distgrow.UserError, match="has format 99"):
+        distgrow.load(run)
+
+
+def test_stale_validation_cools_the_rate_to_zero_and_keeps_the_best():
+    pace = Pace(State(planned=10_000), patience=2)
+    for pace.state.step, score in ((100, 0.1), (200, 0.3), (300, 0.2), (400, 0.25)):
+        assert pace.end == 10_000
+        pace.validated({"ndcg@10": score})
+    assert pace.state.best_step == 200 and 400 < pace.end < 500 and pace.rate() == 1
+    pace.state.step = pace.end - 1
+    assert 0 < pace.rate() < 0.05
+
+
+def test_a_log_with_nothing_to_learn_stops_early(tmp_path):
+    noise = torch.randint(200, (6000,), generator=torch.Generator().manual_seed(0))
+    log = pa.table({"user": (torch.arange(6000) // 10).numpy(), "item": noise.numpy()})
+    distgrow.train(log, tmp_path / "run", {"train.epochs": 500})
+    state = read_state(Run(tmp_path / "run"))
+    assert state.best_step <= state.step < state.planned / 4
