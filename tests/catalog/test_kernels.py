@@ -95,7 +95,7 @@ types = dict(queries="*bf16", skip="*i64", order="*i64", work="*i64", rows="*i64
 types |= dict.fromkeys(["lr", "keep", "unit", "floor"], "fp32")
 sizes = dict(QUERIES=kernels.QUERIES, ROWS=kernels.ROWS, DIM=64, PADDED=64)
 for kernel in (kernels.score_kernel, kernels.gradient_kernel, kernels.update_kernel):
-    signature = {name: "constexpr" if name in sizes else types.get(name, "*fp32") for name in kernel.arg_names}
+    signature = {n: "constexpr" if n in sizes else types.get(n, "*fp32") for n in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {n: sizes[n] for n in sizes if n in signature})
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     print(len(compiled.asm["cubin"]) > 0, "sm_90" in compiled.asm["ptx"], "mma" in compiled.asm["ptx"])

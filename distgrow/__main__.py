@@ -1,0 +1,3 @@
+from distgrow.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Starting workers. The only importer of Ray."""

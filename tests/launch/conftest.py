@@ -1,0 +1,36 @@
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def isolated():
+    """A prefix that runs a command in a network namespace which has only loopback, so no way out."""
+    user = [] if os.geteuid() == 0 else ["--user"]
+    unshare = ["unshare", "--net", *(["--map-root-user"] if user else [])]
+    if (
+        not all(map(shutil.which, ("unshare", "nsenter", "ip")))
+        or subprocess.run([*unshare, "true"]).returncode
+    ):
+        assert not os.environ.get("CI"), "CI must be able to make network namespaces"
+        pytest.skip("needs Linux network namespaces and iproute2")
+    script = "ip link set lo up && echo up && exec cat"
+    with subprocess.Popen(
+        [*unshare, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        assert holder.stdout.readline() == b"up\n"
+        yield ["nsenter", "--target", str(holder.pid), "--net", *user, "--preserve-credentials"]
+
+
+@pytest.fixture(scope="session")
+def wait_for():
+    def wait(condition, seconds=180):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "timed out"
+            time.sleep(0.1)
+
+    return wait

@@ -1,0 +1,40 @@
+"""What each worker of the sharding test runs."""
+
+import itertools
+
+import torch
+
+from distgrow.evaluation import metrics
+from distgrow.recommendation.ranking import Ranker
+from distgrow.training.step import Stepper
+from tests import tiny
+
+CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS))
+
+
+def measure(run, team):
+    """For every head and partition: gradients of one batch, then top-k and metrics after three steps."""
+    return {f"{partition}, {head}": _measure(partition, head, team) for partition, head in CASES}
+
+
+def _measure(partition, head, team):
+    network = tiny.network(partition, tiny.HEADS[head], team)
+    stepper, batches = Stepper(network, deepspeed=team.size > 1), tiny.batches()
+    loss, unit = stepper.backward(batches.batch(0, team.rank, team.size))
+    weight, logits = (team.sum(gradient * unit) for gradient in tiny.table_gradients(network))
+    dense = torch.cat([parameter.grad.flatten() for parameter in network.parameters()])
+    stepper.optimizer.zero_grad()
+    losses = [
+        team.sum(stepper.step(batches.batch(step, team.rank, team.size), 0.3)).item() for step in range(3)
+    ]
+    ranker, histories = Ranker(network), tiny.histories(users=7, seed=5)
+    items, scores = ranker.rank(histories, 5, drop_seen=True)
+    return {
+        "loss": [team.sum(loss).item(), *losses],
+        "dense": dense.tolist(),
+        "table": weight.flatten().tolist() + logits.tolist(),
+        "items": items.tolist(),
+        "scores": scores.ravel().tolist(),
+        "metrics": metrics.means(metrics.model_ranks(ranker, histories, histories.item[:7], drop_seen=False)),
+        "rows": team.gather(torch.tensor(len(network.sharded_state()["weight"]))).tolist(),
+    }

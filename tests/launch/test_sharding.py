@@ -1,0 +1,50 @@
+"""1, 2 and 3 workers, started by Ray Train and stepped by DeepSpeed, on the same global batches."""
+
+import functools
+
+import pytest
+import torch
+
+from distgrow.launch.launcher import launched
+from distgrow.run.folder import Run
+from tests.launch.sharded import CASES
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("sharding"))
+    run.manifest.touch()
+
+    @functools.cache
+    def on(workers, device="cpu"):
+        with launched("tests.launch.sharded:measure", run, workers, device, None) as go:
+            return go()
+
+    return on
+
+
+def check_same(many, one):
+    assert many["loss"] == pytest.approx(one["loss"], rel=1e-3)
+    for name in ("dense", "table"):
+        assert many[name] == pytest.approx(one[name], rel=1e-3, abs=1e-4)
+    assert many["items"] == one["items"] and many["metrics"] == one["metrics"]
+    assert many["scores"] == pytest.approx(one["scores"], abs=0.01)
+
+
+@pytest.mark.parametrize("case", [", ".join(case) for case in CASES])
+@pytest.mark.parametrize("workers", [2, 3])
+def test_loss_gradients_top_k_and_metrics_do_not_depend_on_the_workers(measured, workers, case):
+    many, one = measured(workers)[case], measured(1)[case]
+    check_same(many, one)
+    assert sum(many["rows"]) == one["rows"][0] > max(many["rows"])
+
+
+def test_the_cases_include_uneven_and_empty_shards(measured):
+    assert sorted(measured(3)["rank 2, consistent"]["rows"]) == [0, 7, 16]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus_on_nccl_and_deepspeed_agree_with_one_cpu(measured):
+    for case, one in measured(1).items():
+        check_same(measured(2, "cuda")[case], one)
