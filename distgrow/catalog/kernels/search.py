@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.kernels.vectors import OPTIONS, exponentiate, largest, logits_of, use_threads
+from distgrow.catalog.kernels.vectors import OPTIONS, exponentiate, largest, logits_of, follow_torch_threads
 from distgrow.catalog.table import Table
 
 Array = np.ndarray
@@ -19,7 +19,7 @@ def best_first(
     """Scores and rows [users, k]. `seen` holds sorted keys of a user and a row."""
     tree = table.tree
     scores, rows = np.full((len(top), k), -np.inf, np.float32), np.zeros((len(top), k), np.int64)
-    use_threads(torch.get_num_threads())
+    follow_torch_threads()
     _search(
         table.shard.weight.numpy(), table.shard.bias.numpy(), table.low, table.high,
         tree.start, tree.level, tree.below, tree.top_groups, tree.widest,

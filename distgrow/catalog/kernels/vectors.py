@@ -4,6 +4,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 
 # Sums may be reordered, but NaN and infinity keep their meaning: a diverged run must be noticed.
 OPTIONS: dict[str, Any] = {
@@ -60,5 +61,9 @@ def largest(values: np.ndarray) -> np.float32:
     return peak
 
 
-def use_threads(count: int) -> None:
+def follow_torch_threads() -> None:
+    """Numba shares torch's OpenMP pool, and on first use would widen it to every core."""
+    count = torch.get_num_threads()
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)

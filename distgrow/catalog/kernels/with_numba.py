@@ -7,14 +7,14 @@ from torch import Tensor
 
 from distgrow.catalog.blocks import MASKED, Blocks
 from distgrow.catalog.kernels import Request, RowStep, Shard
-from distgrow.catalog.kernels.vectors import OPTIONS, combine, exponentiate, largest, logits_of, use_threads
+from distgrow.catalog.kernels.vectors import OPTIONS, combine, exponentiate, largest, logits_of, follow_torch_threads
 from distgrow.data.arrays import offsets_of
 
 Array = np.ndarray
 
 
 def _inputs(shard: Shard, request: Request, blocks: Blocks) -> tuple[Array, ...]:
-    use_threads(torch.get_num_threads())
+    follow_torch_threads()
     floats = (shard.weight.numpy(), shard.bias.numpy(), request.queries.numpy())
     return *floats, request.skip, blocks.start, blocks.size, blocks.first, blocks.count, blocks.order
 
