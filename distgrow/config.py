@@ -59,6 +59,11 @@ class FadingSettings:
     non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
     guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")
     steps: int = setting(20, "Steps of the growing chain.", least=1)
+    ranking: str = setting(
+        "expected",
+        "Rank by the chain's expected result, or by one random path.",
+        choices=("expected", "chain"),
+    )
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class TrainSettings:
         choices=("auto", "fp32", "bf16"), may_change=True,
     )  # fmt: skip
     kernels: str = setting(
-        "auto", "Table kernels; auto is Numba on CPUs and torch on GPUs.",
+        "auto", "Kernels; auto is Numba on CPUs and torch on GPUs.",
         choices=("auto", "torch", "triton"), may_change=True,
     )  # fmt: skip
 

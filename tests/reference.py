@@ -104,10 +104,11 @@ class Dense:
         return total
 
     def grown(self, user, rows, key):
-        """Algorithm 2 in one cluster, with the network's own random numbers."""
+        """Algorithm 2 or its expected result in one cluster, with the network's own random numbers."""
         settings, fading = self.head.settings, self.fading(rows)
         times = torch.linspace(1, 0, settings.steps + 1)
-        alphas, p = retention(times.double(), settings)[0], fading[:, 0]
+        times -= (settings.ranking == "expected") * 0.5 / settings.steps
+        (alphas, betas), p, estimate = retention(times.double(), settings), fading[:, 0], 0
         chain = noise.mix(key + np.uint64(self.tree.group[rows[0]]), 0)
         for step in range(settings.steps):
             faded = int((p.cumsum(0) <= noise.uniform(chain, step)[0]).sum())
@@ -115,8 +116,12 @@ class Dense:
                 self.log_ratios(rows, faded, times[step], u) for u in (user, self.head.non_preference)
             )
             guided = settings.guidance * personal + (1 - settings.guidance) * plain
-            p = reverse_step(fading, alphas[step] / alphas[step + 1], faded, guided)
-        return p
+            if settings.ranking == "chain":
+                p = reverse_step(fading, alphas[step] / alphas[step + 1], faded, guided)
+            else:
+                undone = torch.linalg.inv(transition(fading, alphas[step])) @ guided.softmax(0)
+                estimate += alphas[step] ** 2 * betas[step] * undone
+        return p if settings.ranking == "chain" else F.normalize(estimate.clamp_min(0), p=1, dim=0)
 
     @torch.no_grad()
     def probabilities(self, history):

@@ -21,9 +21,10 @@ PARTITIONS = {
     "nested": np.stack([np.array([0, 1, 1, 0, 2, 1])[_LEAVES], _LEAVES], 1),
 }
 HEADS = {"consistent": {"model.head": "consistent"}} | {
-    kind: {"model.head": "ratio", "fading.kind": kind}
+    kind: {"model.head": "ratio", "fading.kind": kind, "fading.ranking": "chain"}
     for kind in ("pointwise", "pairwise", "hybrid", "adaptive")
 }
+HEADS["expected"] = {"model.head": "ratio"}
 _SMALL = {
     "model": {"dim": 12, "heads": 2, "history": 6, "dropout": 0.2},
     "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},

@@ -110,7 +110,7 @@ class Table:
         kind = self.device.type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
         arrived = route.ask(queries.detach().to(precision)).contiguous()
-        request = Request(arrived.float() if self.kernel == "numba" else arrived, route.keys[:, 1] - self.low)
+        request = Request(arrived, route.keys[:, 1] - self.low)
         blocks, number = self.blocks(route.keys[:, 0]).slabs(self._slab)
         score = kernels.load(self.kernel).score
         lse, mean = score(self.shard, request, blocks[number == 0])

@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 
+def pin(ratios: Tensor, here: Tensor) -> Tensor:
+    """Set the ratio of x_t to itself to 1, in place. Arguments are as for `grow`."""
+    place = here.clamp_min(0)
+    return ratios.scatter_(-1, place, torch.where(here >= 0, 1.0, ratios.gather(-1, place)))
+
+
 def grow(
     ratios: Tensor, mu: Tensor, here: Tensor, keep: float, across: Callable[[Tensor], Tensor] = lambda x: x
 ) -> Tensor:
@@ -16,7 +22,6 @@ def grow(
     up a value over all of them.
     """
     present, place = here >= 0, here.clamp_min(0)
-    ratios.scatter_(-1, place, torch.where(present, 1.0, ratios.gather(-1, place)))
     mu_here = mu.expand_as(ratios).gather(-1, place) * present
     total, mu_here = across(torch.stack([ratios.sum(-1, keepdim=True), mu_here]))
     # P⁻¹·ratios (Equation 9), times `keep`. Inexact ratios can make it negative.

@@ -43,7 +43,9 @@ class Network(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.top = nn.Parameter(torch.randn(tree.tops, dim) * INITIAL_SCALE)
-            self.encoder = Encoder(settings.model)
+            self.encoder = Encoder(
+                settings.model, fused=team.device.type == "cpu" and settings.train.kernels == "auto"
+            )
             self.queries = nn.Linear(dim, dim * (1 + self.levels), bias=False)
             self.queries.weight.data = torch.eye(dim).repeat(1 + self.levels, 1)
             self.ratio = RatioHead(self.table, settings.fading) if ratio else None

@@ -15,7 +15,7 @@ from distgrow.catalog.topk import WithinCluster
 from distgrow.config import FadingSettings
 from distgrow.data import noise
 from distgrow.fading.entropy import score_entropy
-from distgrow.fading.growing import grow
+from distgrow.fading.growing import grow, pin
 from distgrow.fading.schedule import retention
 
 _FREQUENCIES = 8
@@ -75,22 +75,25 @@ class RatioHead(nn.Module):
         return query, faded_rows, loss
 
     def grower(self, user: Tensor, keys: np.ndarray) -> WithinCluster:
-        """Algorithm 2: one chain for each user and cluster, whose last step's distribution is the score."""
+        """Scores within a cluster: the last step of one chain (Algorithm 2), or the chain's expected result.
+
+        Exact ratios at any t give that result, so each time's estimate is weighted by how much it trains.
+        """
         table, span, settings = self.table, self.table.span, self.settings
         personal, impersonal = self.of_user(user), self.of_user(self.non_preference)
         times = torch.linspace(1, 0, settings.steps + 1)
-        alphas = retention(times, settings)[0].tolist()
+        if settings.ranking == "expected":
+            times -= 0.5 / settings.steps
+        alphas, betas = (values.tolist() for values in retention(times, settings))
         times, logits = times.to(user.device), self.replacement.logits.to(user.device)
 
         def within(tile: Tile, users: np.ndarray, clusters: np.ndarray) -> Tensor:
             rows, padding = tile.take(table.shard.weight), tile.take_scalars(table.shard.bias, MASKED)
             mu = tile.take_scalars(logits, -torch.inf).exp()
             mu /= span.sum(mu.sum(2, keepdim=True))
-            chains, own = (
-                noise.mix(keys[users] + clusters.astype(np.uint64), 0)[..., None],
-                personal[tile.up(users)],
-            )
-            weights = mu.expand(-1, users.shape[1], -1)
+            chains = noise.mix(keys[users] + clusters.astype(np.uint64), 0)[..., None]
+            own, weights = personal[tile.up(users)], mu.expand(-1, users.shape[1], -1)
+            order, faded_mass = torch.zeros_like(weights), 0.0
             for step in range(settings.steps):
                 here = span.draw(weights, tile.up(noise.uniform(chains, step)))
                 faded = span.sum(rows.gather(1, here.clamp_min(0).expand(-1, -1, table.dim)) * (here >= 0))
@@ -98,10 +101,17 @@ class RatioHead(nn.Module):
                 hidden = F.gelu(state + own)
                 if settings.guidance != 1:  # Equation 22; s is linear in `hidden`, so one pass serves both
                     hidden = torch.lerp(F.gelu(state + impersonal), hidden, settings.guidance)
-                ratios = (self.out(hidden) @ rows.mT).add_(padding).clamp_max_(_LARGEST_RATIO).exp_()
-                order = ratios / span.sum(ratios.sum(2, keepdim=True)) if step == settings.steps - 1 else None
-                weights = grow(ratios, mu, here, alphas[step] / alphas[step + 1], span.sum)
-            assert order is not None
+                ratios = pin(
+                    (self.out(hidden) @ rows.mT).add_(padding).clamp_max_(_LARGEST_RATIO).exp_(), here
+                )
+                if settings.ranking == "expected" or step == settings.steps - 1:
+                    weight = alphas[step] * betas[step] if settings.ranking == "expected" else 1
+                    order.addcdiv_(ratios, span.sum(ratios.sum(2, keepdim=True)), value=weight)
+                    faded_mass += weight * (1 - alphas[step])
+                if settings.ranking == "chain":
+                    weights = grow(ratios, mu, here, alphas[step] / alphas[step + 1], span.sum)
+            if settings.ranking == "expected":  # p_t = α·p₀ + (1 − α)·μ, solved for p₀
+                weights = (order - faded_mass * mu).clamp_min_(0)
             weights /= span.sum(weights.sum(2, keepdim=True))
             return weights.add_(order, alpha=_TIE_BREAK).clamp_(1e-37, 1).log_()
 

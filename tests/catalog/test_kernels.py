@@ -65,7 +65,7 @@ def test_a_block_too_large_for_one_tile_is_cut():
     check_scoring("torch", "cpu", [4099, 5], count=601, dim=8, seed=0)
 
 
-@pytest.mark.parametrize(("name", "device"), [BACKENDS[0], *BACKENDS[3:]])
+@pytest.mark.parametrize(("name", "device"), [*BACKENDS[:2], *BACKENDS[3:]])
 def test_bf16_products_stay_close(name, device):
     check_scoring(name, device, [67, 131, 7], 53, 64, seed=0, precision=torch.bfloat16, tolerance=0.05)
 

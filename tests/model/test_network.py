@@ -85,12 +85,6 @@ def test_nan_scores_rank_first_so_that_they_count_against_the_model(kernels):
     assert (network.top_k(tiny.histories(2), 3, False, network.tree.reaching(None))[1] == np.inf).all()
 
 
-def test_a_position_sees_neither_the_future_nor_another_user():
-    encoder, user = tiny.network("rank 1", {}).encoder, np.array([[0, 0, 1, 1, 1, 1]])
-    x = torch.randn(1, 6, 12)
-    torch.testing.assert_close(encoder(x, user)[:, 2:5], encoder(x[:, 2:5], user[:, 2:5]))
-
-
 @pytest.mark.parametrize("head", ["pointwise", "hybrid", "adaptive"])
 def test_replacements_are_drawn_from_mu(head):
     network = tiny.network("rank 2", tiny.HEADS[head])

@@ -1,4 +1,4 @@
-"""The inner loops that the Numba kernels share, shaped so that LLVM vectorises them."""
+"""The steps of a softmax over consecutive rows, which all the Numba kernels share."""
 
 from typing import Any
 
@@ -6,64 +6,60 @@ import numba
 import numpy as np
 import torch
 
-# Sums may be reordered, but NaN and infinity keep their meaning: a diverged run must be noticed.
-OPTIONS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
-    "error_model": "numpy",
-    "cache": True,
-}
+from distgrow.catalog.blocks import MASKED
+from distgrow.catalog.kernels.lanes import STRIDE, as_exponent, at_least, load, store, total, zeros
+
+Array = np.ndarray
+# Kernels are compiled once for a machine and a width. NaN keeps its meaning, so that divergence is noticed.
+KERNEL: dict[str, Any] = {"error_model": "numpy", "cache": True, "no_cfunc_wrapper": True}
+HELPER: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+INLINE: dict[str, Any] = HELPER | {"forceinline": True}
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float's exponent, in the lowest bits
 
 
-@numba.njit(**OPTIONS)
-def logits_of(query: np.ndarray, rows: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
-    """out = rows·query + bias."""
-    for r in range(len(rows)):
-        total = np.float32(0)
-        for k in range(len(query)):
-            total += query[k] * rows[r, k]
-        out[r] = total + bias[r]
-
-
-@numba.njit(**OPTIONS)
-def combine(coefficients: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """out += coefficients·rows."""
-    for r in range(len(rows)):
-        for k in range(len(out)):
-            out[k] += coefficients[r] * rows[r, k]
-
-
-@numba.njit(**OPTIONS)
-def exponentiate(values: np.ndarray, shift: np.float32, out: np.ndarray) -> np.float32:
-    """out = exp(values − shift), for values up to `shift`; returns the sum. libm's exp is scalar."""
-    total = np.float32(0)
-    for r in range(len(values)):
-        x = (values[r] - shift) * np.float32(1.4426950408889634)
-        x = np.float32(-80) if x < -80 else x
-        whole = np.rint(x)
-        f = x - whole
-        power = np.float32(1.5403530e-4)  # 2^f by its series, to 2e-7
-        power = power * f + np.float32(1.3333558e-3)
-        power = power * f + np.float32(9.6181291e-3)
-        power = power * f + np.float32(5.5504109e-2)
-        power = power * f + np.float32(2.4022651e-1)
-        power = power * f + np.float32(6.9314718e-1)
-        power = power * f + np.float32(1)
-        out[r] = power * np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
-        total += out[r]
-    return total
-
-
-@numba.njit(**OPTIONS)
-def largest(values: np.ndarray) -> np.float32:
-    peak = values[0]
-    for r in range(len(values)):
-        peak = values[r] if values[r] > peak else peak
+@numba.njit(**INLINE)
+def logits_of(query: Any, rows: Array, bias: Array, low: int, size: int, skip: int, out: Array) -> Any:
+    """out = rows·query + bias for `size` rows from `low`. Returns the largest. `out` needs `STRIDE` spare."""
+    peak = np.float32(MASKED)
+    for r in range(size):
+        logit = np.float32(MASKED) if low + r == skip else total(load(rows, low + r) * query) + bias[low + r]
+        out[r] = logit
+        peak = logit if logit > peak else peak
+    store(out, size, MASKED)
     return peak
 
 
-def follow_torch_threads() -> None:
-    """Numba shares torch's OpenMP pool, and on first use would widen it to every core."""
+@numba.njit(**INLINE)
+def exponentiate(logits: Array, size: int, shift: Any, out: Array) -> Any:
+    """out = exp(logits − shift), to 2e-7, for logits up to `shift`. Returns their sum."""
+    sums = zeros(logits)
+    for r in range(0, size, STRIDE):
+        x = at_least((load(logits, r) - shift) * 1.4426950408889634, -80.0)
+        rounded = x + _ROUNDER
+        f = x - (rounded - _ROUNDER)
+        series = ((f * 1.5403530e-4 + 1.3333558e-3) * f + 9.6181291e-3) * f + 5.5504109e-2  # of 2^f
+        power = (((series * f + 2.4022651e-1) * f + 6.9314718e-1) * f + 1.0) * as_exponent(rounded)
+        store(out, r, power)
+        sums += power
+    return total(sums)
+
+
+@numba.njit(**INLINE)
+def combine(coefficients: Array, rows: Array, low: int, size: int) -> Any:
+    """coefficients·rows, in two sums so that neither waits for the other."""
+    even, odd = zeros(rows), zeros(rows)
+    for r in range(0, size - 1, 2):
+        even += load(rows, low + r) * coefficients[r]
+        odd += load(rows, low + r + 1) * coefficients[r + 1]
+    if size % 2:
+        even += load(rows, low + size - 1) * coefficients[size - 1]
+    return even + odd
+
+
+def threads() -> int:
+    """Give Numba as many threads as torch has. They share one OpenMP pool, which Numba would widen."""
     count = torch.get_num_threads()
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
+    return count

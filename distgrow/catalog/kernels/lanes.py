@@ -1,0 +1,171 @@
+"""A row of floats as one Numba value, which lives in vector registers.
+
+LLVM does not vectorise loops over short rows of unknown width well. `rows_of` puts the width into an array's
+type, and `load` then gives a value that takes +, − and ·, and that LLVM maps onto any CPU's vector unit.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+STRIDE = 16  # the lanes that `load` and `store` move in a flat array of floats
+
+
+@functools.cache
+def _record(kind: np.dtype, width: int) -> np.dtype:
+    return np.dtype([("lanes", kind, (width,))])
+
+
+def rows_of(tensor: torch.Tensor) -> np.ndarray:
+    """A flat view of a contiguous fp32 or bf16 tensor, with one element for each run of its last axis."""
+    array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return np.frombuffer(array, _record(array.dtype, array.shape[-1]))
+
+
+class Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Lanes({count})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.count))
+
+
+def _layout(array: Any) -> tuple[int, bool]:
+    """How many lanes an array moves at a time, and whether it holds bf16."""
+    if array.dtype == types.float32:
+        return STRIDE, False
+    row = array.dtype.typeof("lanes")
+    return row.shape[0], row.dtype == types.int16
+
+
+def _integers(bits: int, count: int, value: int = 0) -> Any:
+    return ir.Constant(ir.VectorType(ir.IntType(bits), count), [value] * count)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    count, half = _layout(signature.args[0])
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    stored = ir.VectorType(ir.IntType(16) if half else ir.FloatType(), count)
+    return builder.bitcast(builder.gep(data, [values[1]]), stored.as_pointer())
+
+
+def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> Any:
+    """A number in every lane. Lanes are returned as they are."""
+    if isinstance(kind, Lanes):
+        return value
+    blank = ir.Constant(context.get_value_type(lanes), None)
+    one = builder.insert_element(blank, context.cast(builder, value, kind, types.float32), ir.IntType(32)(0))
+    return builder.shuffle_vector(one, blank, _integers(32, lanes.count))
+
+
+def _intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    return intrinsic(function)  # callers pass no typing context, which a type checker cannot know
+
+
+@_intrinsic
+def load(typing: Any, array: Any, place: Any) -> Any:
+    count, half = _layout(array)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = builder.load(_address(context, builder, signature, values), align=2)
+        if not half:
+            return value
+        shift = _integers(32, count, 16)
+        wide = builder.shl(builder.zext(value, shift.type), shift)
+        return builder.bitcast(wide, context.get_value_type(signature.return_type))
+
+    return Lanes(count)(array, types.intp), emit
+
+
+@_intrinsic
+def store(typing: Any, array: Any, place: Any, value: Any) -> Any:
+    """`value` may be a number, for every lane."""
+    count, half = _layout(array)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        stored = _spread(context, builder, values[2], value, Lanes(count))
+        if half:  # to nearest, ties to even
+            shift = _integers(32, count, 16)
+            bits = builder.bitcast(stored, shift.type)
+            odd = builder.and_(builder.lshr(bits, shift), _integers(32, count, 1))
+            bits = builder.add(builder.add(bits, odd), _integers(32, count, 0x7FFF))
+            stored = builder.trunc(builder.lshr(bits, shift), _integers(16, count).type)
+        builder.store(stored, _address(context, builder, signature, values), align=2)
+
+    return types.none(array, types.intp, value), emit
+
+
+@_intrinsic
+def zeros(typing: Any, array: Any) -> Any:
+    """As many lanes as `load` gives for this array."""
+    lanes = Lanes(_layout(array)[0])
+    return lanes(array), lambda context, *_: ir.Constant(context.get_value_type(lanes), None)
+
+
+@_intrinsic
+def total(typing: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), values[0].type])
+        add = cgutils.get_or_insert_function(
+            builder.module, kind, f"llvm.vector.reduce.fadd.v{lanes.count}f32"
+        )
+        return builder.call(add, [ir.FloatType()(-0.0), values[0]], fastmath=("reassoc",))
+
+    return types.float32(lanes), emit
+
+
+@_intrinsic
+def at_least(typing: Any, lanes: Any, least: Any) -> Any:
+    """NaN stays NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        floor = _spread(context, builder, values[1], least, lanes)
+        return builder.select(builder.fcmp_ordered("<", values[0], floor), floor, values[0])
+
+    return lanes(lanes, least), emit
+
+
+@_intrinsic
+def as_exponent(typing: Any, lanes: Any) -> Any:
+    """Move each float's lowest bits into its exponent."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        shift = _integers(32, lanes.count, 23)
+        return builder.bitcast(builder.shl(builder.bitcast(values[0], shift.type), shift), values[0].type)
+
+    return lanes(lanes), emit
+
+
+@_intrinsic
+def swap_pairs(typing: Any, lanes: Any) -> Any:
+    order = ir.Constant(_integers(32, lanes.count).type, [lane ^ 1 for lane in range(lanes.count)])
+    return lanes(lanes), lambda _, builder, __, values: builder.shuffle_vector(values[0], values[0], order)
+
+
+def _define(operation: Any, instruction: str) -> None:
+    """Lanes on the left; lanes or a number on the right. Products may fuse, but nothing is reordered."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        right = _spread(context, builder, values[1], signature.args[1], signature.args[0])
+        return getattr(builder, instruction)(values[0], right, flags=("contract",))
+
+    type_callable(operation)(lambda _: lambda left, right: left if isinstance(left, Lanes) else None)
+    for right in (Lanes, types.Number):
+        lower_builtin(operation, Lanes, right)(emit)
+
+
+for _name in ("add", "sub", "mul"):
+    _define(getattr(operator, _name), f"f{_name}")
+    _define(getattr(operator, f"i{_name}"), f"f{_name}")

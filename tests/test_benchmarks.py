@@ -1,0 +1,36 @@
+"""The stand-ins that speed is measured against must compute the right thing."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import catalogs, dense, sampled
+from distgrow.data.histories import Histories
+from tests import reference
+
+
+def test_the_dense_version_equals_the_papers_matrices():
+    torch.manual_seed(0)
+    mu, s = torch.rand(6).double().softmax(0), torch.randn(1, 6).double()
+    fading, alpha = reference.fading_matrix(np.zeros(6), mu), torch.tensor([[0.3]]).double()
+    for target, faded in ((1, 1), (1, 4)):
+        zeroed, places = s[0] * (torch.arange(6) != faded), torch.tensor([[[target]], [[faded]]])
+        expected = reference.score_entropy(fading, 0.3, target, faded, zeroed)
+        assert dense.score_entropy(s, mu, alpha, *places).item() == pytest.approx(expected.item())
+        expected = reference.reverse_step(fading, 0.3, faded, zeroed)
+        torch.testing.assert_close(dense.reverse_step(s, mu, alpha[0, 0], places[1])[0], expected)
+
+
+def test_the_sampled_softmax_baseline_learns():
+    log = catalogs.generated(300, users=1500)
+    training = Histories(log.item, log.start, log.stop - 1)
+    settings = sampled.DEFAULTS | {"batch": 1000, "negatives": 64}
+    model = sampled.SampledSoftmax(training, 300, settings, torch.device("cpu"))
+
+    def hits():
+        return (model.top(training, 10) == log.item[log.stop - 1, None]).any(1).mean()
+
+    before = hits()
+    for step in range(150):
+        model.step(step / 150)
+    assert hits() > 2 * before
