@@ -150,11 +150,11 @@ def fit(
 
 
 def _partition(run: "Run") -> None:
-    from distgrow.training.catalog import build_tree
+    from distgrow.training.catalog import build_catalog
 
-    tree = build_tree(run.split.training(run.data), len(run.data.items), run.settings)
-    run.save_tree(tree)
-    logger.info(f"Partitioned the catalog into {tree.rank:,} clusters.")
+    tree, vectors = build_catalog(run.split.training(run.data), len(run.data.items), run.settings)
+    run.save_catalog(tree, vectors.numpy())
+    logger.info(f"Partitioned the catalog into {tree.rank:,} cluster{'s' * (tree.rank > 1)}.")
 
 
 def _check_workers(workers: int | None) -> None:

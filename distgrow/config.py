@@ -40,7 +40,7 @@ class DataSettings:
 class ModelSettings:
     head: str = setting("consistent", "How items are scored.", choices=("consistent", "ratio"))
     dim: int = setting(64, "Width of the embeddings and the encoder.", least=2)
-    layers: int = setting(2, "Transformer blocks.", least=1)
+    layers: int | None = setting(None, "Transformer blocks.", kind=int, least=1)
     heads: int = setting(1, "Attention heads.", least=1)
     history: int | None = setting(None, "Events that the encoder looks back on.", kind=int, least=1)
     dropout: float | None = setting(None, "Dropout rate.", kind=float, most=0.95)
@@ -77,8 +77,8 @@ class TrainSettings:
     )
     batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
     lr: float = setting(4e-3, "Peak learning rate of the dense part.")
-    table_lr: float = setting(0.1, "Peak learning rate of the item table.")
-    weight_decay: float = setting(0.01, "Decoupled weight decay.")
+    table_lr: float = setting(0.2, "Peak learning rate of the item table.")
+    table_decay: float = setting(0.4, "Weight decay of a row that every step touches, over an epoch.")
     device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
     precision: str = setting(
         "auto", "Of matrix products; auto is bf16 on hardware that has it.",

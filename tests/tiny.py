@@ -26,7 +26,7 @@ HEADS = {"consistent": {"model.head": "consistent"}} | {
 }
 HEADS["expected"] = {"model.head": "ratio"}
 _SMALL = {
-    "model": {"dim": 12, "heads": 2, "history": 6, "dropout": 0.2},
+    "model": {"dim": 12, "layers": 2, "heads": 2, "history": 6, "dropout": 0.2},
     "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},
     "train": {"precision": "fp32"},
 }

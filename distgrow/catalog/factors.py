@@ -10,7 +10,7 @@ from distgrow.data.histories import Histories
 
 WIDTH = 64
 WINDOW = 10
-ROUNDS = 4
+ROUNDS = 5
 
 
 def cooccurrence_factors(histories: Histories, items: int, seed: int) -> np.ndarray:

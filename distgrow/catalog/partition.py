@@ -8,7 +8,7 @@ import numpy as np
 from distgrow.data.arrays import distinct, offsets_of
 
 WIDEST_LEVEL = 256  # more clusters than this are nested
-SLACK = 1.3  # a cluster closes at this multiple of the mean mass
+SLACK = 2.0  # a cluster closes at this multiple of the mean mass
 POPULARITY = 0.5
 
 

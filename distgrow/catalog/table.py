@@ -60,20 +60,20 @@ class Table:
         load = np.add.reduceat(tree.count, tree.start[:-1]) + 1
         self.kernel = kernels.choose(kernel, team.device, float(np.average(tree.size, weights=load)))
         rows = max(1, self.high - self.low)  # padding needs a row to point at, even in an empty shard
-        weight, moment = torch.zeros(rows, dim, device=self.device), torch.zeros(rows, device=self.device)
+        weight, moment = _zeros(rows, dim, self.device), torch.zeros(rows, device=self.device)
         self.shard = Shard(weight, upload(np.resize(bias[self.low : self.high], rows), self.device), moment)
         self._slab, self._stretch = (1 << 16, 1 << 20) if self.device.type == "cuda" else (2048, 8192)
         self._lookups: list[tuple[Route, Tensor]] = []
         self._scored: _Scored | None = None
 
-    def initialise(self, seed: int) -> None:
-        """Random rows, drawn in fixed stretches so that they do not depend on the shards."""
+    def initialise(self, seed: int, start: Callable[[slice], Tensor]) -> None:
+        """Rows from `start`, with noise that is drawn in fixed stretches, whatever the shards."""
         stretch, weight = 4096, self.state()["weight"]
         for first in range(self.low // stretch * stretch, self.high, stretch):
-            values = np.random.default_rng([seed, first]).random((stretch, self.dim), np.float32) - 0.5
+            noise = np.random.default_rng([seed, first]).random((stretch, self.dim), np.float32) - 0.5
             low, high = max(first, self.low), min(first + stretch, self.high)
-            weight[low - self.low : high - self.low] = torch.from_numpy(values[low - first : high - first])
-        weight.mul_(INITIAL_SCALE * 12**0.5)
+            values = torch.from_numpy(noise[low - first : high - first]).mul_(INITIAL_SCALE * 12**0.5)
+            weight[low - self.low : high - self.low] = values.add_(start(slice(low, high)))
 
     def state(self) -> dict[str, Tensor]:
         """Views of this shard's rows, to save or to load into."""
@@ -153,6 +153,15 @@ class Table:
     def step(self, step: RowStep, amend: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
         for rows, gradient in self.gradients(amend):
             kernels.load(self.kernel).update(self.shard.weight, self.shard.moment, rows, gradient, step)
+
+
+def _zeros(rows: int, dim: int, device: torch.device) -> Tensor:
+    """On a CPU, NumPy's memory has huge pages, which makes scattered reads a quarter faster than torch's."""
+    if device.type != "cpu":
+        return torch.zeros(rows, dim, device=device)
+    memory = np.zeros(rows * dim + 16, np.float32)
+    aligned = -memory.ctypes.data % 64 // 4
+    return torch.from_numpy(memory[aligned : aligned + rows * dim]).view(rows, dim)
 
 
 def gradient_of(leaf: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Encoder(nn.Module):
             import_module(f"distgrow.model.{'fused' if fused else 'plain'}"),
         )
         length, width = chosen(settings.history), settings.dim // settings.heads
-        self.blocks = nn.ModuleList(Block(settings.dim) for _ in range(settings.layers))
+        self.blocks = nn.ModuleList(Block(settings.dim) for _ in range(chosen(settings.layers)))
         self.dropout = KeyedDropout(chosen(settings.dropout), settings.dim)
         speeds = (1000.0 ** -(torch.arange(0, width, 2) / width)).repeat_interleave(2)
         angles = torch.arange(length)[:, None] * speeds * torch.tensor([-1, 1]).repeat(width // 2)

@@ -5,6 +5,8 @@ more softmax, which is what score entropy comes to when all ratios stem from one
 head is the paper's.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,7 @@ from distgrow.data.histories import Histories
 from distgrow.model.encoder import Encoder
 from distgrow.model.ratio import RatioHead
 
+START_SCALE = 1.5
 _ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
 
 
@@ -50,6 +53,15 @@ class Network(nn.Module):
             self.queries.weight.data = torch.eye(dim).repeat(1 + self.levels, 1)
             self.ratio = RatioHead(self.table, settings.fading) if ratio else None
         self.to(team.device)
+
+    @torch.no_grad()
+    def initialise(self, vectors: Any) -> None:
+        """Start from `starting_vectors`, or from anything that gives slices of them."""
+        rows, dim, width = len(self.tree.item), self.table.dim, vectors[:1].shape[1]
+        generator = torch.Generator().manual_seed(self.settings.seed)
+        turn = nn.init.orthogonal_(torch.empty(width, dim), generator=generator) * START_SCALE
+        self.table.initialise(self.settings.seed, lambda stretch: vectors[stretch].float() @ turn)
+        self.top += (vectors[rows:].float() @ turn).to(self.team.device)
 
     def sharded_state(self) -> dict[str, Tensor]:
         return self.table.state() | (self.ratio.replacement.state() if self.ratio else {})

@@ -31,6 +31,7 @@ class Run:
         self.manifest, self.log = self.path / "run.json", self.path / "train.log"
         self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
+        self.start = self.path / "start.safetensors"
         self._data, self._split = self.path / "data", self.path / "split.safetensors"
         self._tree, self._lock = self.path / "partition.safetensors", self.path / ".lock"
 
@@ -105,8 +106,15 @@ class Run:
             _write_arrays(self._split, vars(split))
         self.stop_request.unlink(missing_ok=True)
 
-    def save_tree(self, tree: Tree) -> None:
+    def save_catalog(self, tree: Tree, starting_vectors: np.ndarray) -> None:
+        _write_arrays(self.start, {"vectors": starting_vectors})
         _write_arrays(self._tree, tree.arrays())
+
+    @contextmanager
+    def starting_vectors(self) -> Iterator[Any]:
+        """Something to slice, so that a worker reads only its own rows."""
+        with damage_named(self.start), safetensors.safe_open(self.start, "pt") as file:
+            yield file.get_slice("vectors")
 
     def report(self, event: str, **values: Any) -> None:
         """Add a line to the progress file, which the command that started the run follows."""
@@ -116,7 +124,7 @@ class Run:
 
 def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
     with files.atomic(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(arrays))
+        draft.write_bytes(safetensors.numpy.save(arrays))  # `save_file` would leave it to its owner alone
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:

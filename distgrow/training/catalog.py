@@ -1,19 +1,21 @@
 """Partition a run's catalog, from its training events alone."""
 
 import numpy as np
+from torch import Tensor
 
 from distgrow.catalog.factors import cooccurrence_factors
 from distgrow.catalog.partition import partition
+from distgrow.catalog.start import starting_vectors
 from distgrow.catalog.tree import Tree
 from distgrow.config import Settings, chosen
 from distgrow.data.histories import Histories
 from distgrow.fading.weights import has_negative
 
 
-def build_tree(training: Histories, items: int, settings: Settings) -> Tree:
-    counts, rank = np.bincount(training.events(), minlength=items), chosen(settings.fading.rank)
-    labels = np.zeros((items, 1), np.int64)
-    if rank > 1:
-        vectors = cooccurrence_factors(training, items, settings.seed)
-        labels = partition(vectors, counts, rank, settings.seed, gpu=settings.train.device != "cpu")
-    return Tree.of(labels, counts, negative=settings.model.head == "ratio" and has_negative(settings.fading))
+def build_catalog(training: Histories, items: int, settings: Settings) -> tuple[Tree, Tensor]:
+    """The tree, and the vectors that its nodes start from."""
+    counts = np.bincount(training.events(), minlength=items)
+    factors, gpu = cooccurrence_factors(training, items, settings.seed), settings.train.device != "cpu"
+    labels = partition(factors, counts, chosen(settings.fading.rank), settings.seed, gpu)
+    tree = Tree.of(labels, counts, negative=settings.model.head == "ratio" and has_negative(settings.fading))
+    return tree, starting_vectors(tree, factors)

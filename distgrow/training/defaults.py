@@ -10,6 +10,8 @@ from distgrow.config import DECLARED, Settings
 from distgrow.data.histories import Histories
 from distgrow.errors import UserError
 
+FLAT_CATALOG = 50_000  # items; a larger catalog gets small, nested clusters
+LEAST_STEPS = 600
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
 # The splits that reproduce papers fix whether seen items are ranked.
 _KEEP_SEEN = {"leave-one-out": False, "user": True}
@@ -23,13 +25,18 @@ def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any
     targets = int(np.maximum(training.lengths - 1, 0).sum())
     fixed = _KEEP_SEEN.get(settings.data.split)
     sample = training[:: max(1, targets // 2_000_000)]
+    batch, epochs = _power_of_two(4 * math.sqrt(targets), 512, 8192), 16 * min(1, 1e6 / targets) ** 0.7
     return {
         "data.keep_seen": sample.repeat_rate() > REPEAT_RATE if fixed is None else fixed,
+        # On a large, sparse catalog the table limits accuracy, and a second block only costs time.
+        "model.layers": 1 if items > FLAT_CATALOG and targets < 100 * items else 2,
         "model.history": 10 if settings.data.split == "user" else 50,
         "model.dropout": 0.0 if targets > 5e6 else 0.2 if targets > 5e5 else 0.4,
-        "fading.rank": _power_of_two(items / 64, 1, 2**30) if items > 4096 else round(math.sqrt(items)),
-        "train.batch": _power_of_two(4 * math.sqrt(targets), 512, 8192),
-        "train.epochs": float(np.clip(round(10_000 / math.sqrt(targets)), 1, 100)),
+        "fading.rank": round(
+            items / 64 if items > FLAT_CATALOG else max(0.6 * math.sqrt(items), items / 200)
+        ),
+        "train.batch": batch,
+        "train.epochs": float(np.clip(round(max(epochs, LEAST_STEPS * batch / targets)), 1, 100)),
     }
 
 

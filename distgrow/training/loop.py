@@ -55,7 +55,8 @@ class _Loop:
         if self.state.step:
             checkpoint.load(run, self.state.step, self.network, self.stepper.optimizer.state)
         else:
-            self.network.table.initialise(run.settings.seed)
+            with run.starting_vectors() as vectors:
+                self.network.initialise(vectors)
         sample = np.random.default_rng(run.settings.seed).permutation(run.split.valid)[: 2 * SAMPLED_USERS]
         self.cases, self.ranker = cases(run.data, np.sort(sample)), Ranker(self.network)
         self.interval = validation_interval(

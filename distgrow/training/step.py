@@ -1,6 +1,7 @@
 """One training step, on DeepSpeed or on a plain optimizer."""
 
 import ctypes
+import math
 import platform
 
 import torch
@@ -13,7 +14,6 @@ from distgrow.training.optimizer import DenseOptimizer
 
 # Of a row's squared gradients. Without it, a rare item's first faint push would move it by a whole step.
 MOMENT_FLOOR = 0.1
-TABLE_DECAY = 1.0
 
 
 def precision_of(name: str, device: torch.device) -> torch.dtype:
@@ -41,9 +41,8 @@ class Stepper:
     def __init__(self, network: Network, deepspeed: bool) -> None:
         self.network, self._settings = network, network.settings.train
         self._precision = precision_of(self._settings.precision, network.team.device)
-        self.optimizer = DenseOptimizer(
-            network, network.table.dim, self._settings.weight_decay, self._precision
-        )
+        self.optimizer = DenseOptimizer(network)
+        self._events = max(1.0, float(network.tree.count[network.tree.row].sum()))
         self._engine = None
         if deepspeed:
             from distgrow.training.engine import deepspeed_engine
@@ -69,6 +68,6 @@ class Stepper:
         self.optimizer.lr, table_lr = rate * self._settings.lr, rate * self._settings.table_lr
         (self._engine or self.optimizer).step()
         self.optimizer.zero_grad()
-        keep = 1 - table_lr * self._settings.weight_decay * TABLE_DECAY
+        keep = math.exp(-rate * self._settings.table_decay * batch.targets / self._events)
         self.network.step_table(RowStep(table_lr, keep, unit, MOMENT_FLOOR))
         return loss

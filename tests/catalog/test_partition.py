@@ -38,7 +38,7 @@ def test_any_rank_gives_a_tree_in_which_every_item_has_one_path_on_one_worker(
 
 def test_identical_vectors_still_give_balanced_clusters():
     labels = partitioning.partition(np.ones((1000, 4), np.float32) / 2, np.zeros(1000), 10, seed=0, gpu=False)
-    assert np.bincount(labels[:, 0]).min() > 0 and np.bincount(labels[:, 0]).max() <= 131
+    assert np.bincount(labels[:, 0]).min() > 0 and np.bincount(labels[:, 0]).max() <= 201
 
 
 def test_workers_get_like_shares_of_rows_and_of_events():

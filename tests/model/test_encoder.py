@@ -11,7 +11,7 @@ from distgrow.model.encoder import Encoder
 
 def encoder(fused, dim=12, heads=2, dropout=0.3):
     torch.manual_seed(0)
-    return Encoder(ModelSettings(dim=dim, heads=heads, history=40, dropout=dropout), fused)
+    return Encoder(ModelSettings(dim=dim, layers=2, heads=heads, history=40, dropout=dropout), fused)
 
 
 @pytest.mark.parametrize(("dim", "heads", "bf16"), [(12, 2, False), (64, 1, True)])

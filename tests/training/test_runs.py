@@ -53,7 +53,7 @@ def test_held_out_events_change_nothing_that_is_learned(shop, tmp_path):
 @pytest.mark.parametrize("kind", ["pointwise", "pairwise", "hybrid", "adaptive"])
 @pytest.mark.parametrize("rank", [1, 12])
 def test_the_ratio_head_learns(shop, tmp_path, kind, rank):
-    settings = {"model.head": "ratio", "fading": {"kind": kind, "rank": rank, "steps": 5}, "train.epochs": 5}
+    settings = {"model.head": "ratio", "fading": {"kind": kind, "rank": rank, "steps": 5}, "train.epochs": 10}
     distgrow.train(shop, tmp_path / "run", settings)
     report = distgrow.evaluate(tmp_path / "run")
     assert report["hr@10"] > 1.3 * report["baselines"]["popularity"]["hr@10"]
