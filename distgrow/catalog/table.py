@@ -19,7 +19,7 @@ from torch import Tensor
 
 from distgrow.catalog import kernels
 from distgrow.catalog.blocks import MASKED, Blocks
-from distgrow.catalog.kernels import Request, RowStep, Shard
+from distgrow.catalog.kernels import Request, RowStep, Shard, Touched
 from distgrow.catalog.team import Route, Team, upload
 from distgrow.catalog.tree import Tree
 from distgrow.data.arrays import containing, distinct, offsets_of, owners
@@ -123,26 +123,29 @@ class Table:
         parts = _ThroughQueries.apply(queries, answers, route.answer(mean))
         return parts[0] if len(parts) == 1 else parts.logsumexp(0)
 
-    def gradients(
-        self, amend: Callable[[np.ndarray, Tensor], None] | None = None
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """After a backward pass: the touched rows of this shard and their gradients, a stretch at a time."""
+    def _gathered(self) -> Touched:
+        """After a backward pass: bring every gradient to the shard that it concerns."""
         scored, lookups, self._scored, self._lookups = self._scored, self._lookups, None, []
         assert scored is not None
         scale = scored.route.send(gradient_of(scored.answers)).contiguous()
         looked_up = np.concatenate([route.keys[:, 0] for route, _ in lookups]) - self.low
         direct = torch.cat([route.ask(gradient_of(vectors)) for route, vectors in lookups])
         rows, order, _ = distinct(looked_up)
-        looked_up, direct = looked_up[order], direct.index_select(0, upload(order, self.device))
         blocks = scored.blocks.covering(rows)
-        slots, within = offsets_of(blocks.size), containing(blocks.start, looked_up)
-        slot = slots[within] + looked_up - blocks.start[within]
+        return Touched(scored.request, blocks, scored.lse, scale, looked_up[order], order, direct)
+
+    def gradients(
+        self, amend: Callable[[np.ndarray, Tensor], None] | None = None
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """After a backward pass: the touched rows of this shard and their gradients, a stretch at a time."""
+        touched, backend = self._gathered(), kernels.load(self.kernel)
+        blocks, direct = touched.blocks, touched.direct.index_select(0, upload(touched.places, self.device))
+        slots, within = offsets_of(blocks.size), containing(blocks.start, touched.looked_up)
+        slot = slots[within] + touched.looked_up - blocks.start[within]
         edges = np.append(np.flatnonzero(np.diff(slots[:-1] // self._stretch, prepend=-1)), len(blocks))
         for first, last in itertools.pairwise(edges):
             stretch = blocks[first:last]
-            gradient = kernels.load(self.kernel).gradient(
-                self.shard, scored.request, stretch, scored.lse, scale
-            )
+            gradient = backend.gradient(self.shard, touched.request, stretch, touched.lse, touched.scale)
             low, high = np.searchsorted(within, [first, last])
             gradient.index_add_(0, upload(slot[low:high] - slots[first], self.device), direct[low:high])
             rows = stretch.rows()
@@ -151,6 +154,11 @@ class Table:
             yield rows, gradient
 
     def step(self, step: RowStep, amend: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
+        if self.kernel == "numba" and amend is None:
+            from distgrow.catalog.kernels.with_numba import descend
+
+            descend(self.shard, self._gathered(), step)
+            return
         for rows, gradient in self.gradients(amend):
             kernels.load(self.kernel).update(self.shard.weight, self.shard.moment, rows, gradient, step)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distgrow.catalog.mail import Mail
 from distgrow.data.arrays import stable_order
 
 CPU = torch.device("cpu")
@@ -30,17 +32,22 @@ class Team:
     rank: int = 0
     size: int = 1
     host_group: Any = None  # gloo, for ids and counts, which never visit a GPU
+    mail: Mail | None = None  # stands in for gloo among CPU workers of one machine
 
     @staticmethod
-    def joined(device: torch.device) -> Team:
-        """The team of this process's default process group."""
-        host_group = dist.new_group(backend="gloo") if device.type == "cuda" else None
-        return Team(device, dist.get_rank(), dist.get_world_size(), host_group)
+    def joined(device: torch.device, local: Path | None) -> Team:
+        """The team of this process's default process group. `local` is a folder, if all are on one machine."""
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if device.type == "cuda":
+            return Team(device, rank, size, host_group=dist.new_group(backend="gloo"))
+        return Team(device, rank, size, mail=Mail(local, rank, size) if local else None)
 
     def _group(self, tensor: Tensor) -> Any:
         return None if tensor.is_cuda else self.host_group
 
     def sum(self, tensor: Tensor) -> Tensor:
+        if self.mail:
+            return self.gather(tensor).sum(0, dtype=tensor.dtype)
         if self.size > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(tensor, group=self._group(tensor))
@@ -51,12 +58,18 @@ class Team:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(stacked), tensor.contiguous(), group=self._group(tensor))
+        if self.mail:
+            self.mail.exchange([tensor.contiguous()] * self.size, list(stacked))
+        else:
+            dist.all_gather(list(stacked), tensor.contiguous(), group=self._group(tensor))
         return stacked
 
     def exchange(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = tensor.new_empty(sum(received), *tensor.shape[1:])
-        dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=self._group(tensor))
+        if self.mail:
+            self.mail.exchange(tensor.contiguous().split(sent), result.split(received))
+        else:
+            dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=self._group(tensor))
         return result
 
     def wait(self) -> None:

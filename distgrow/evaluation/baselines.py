@@ -1,7 +1,10 @@
 """Popularity and transition counts, from training events only, ranked by the same rules as the model."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numba
 import numpy as np
+import torch
 
 from distgrow.data.arrays import offsets_of, owners, stable_order
 from distgrow.data.histories import Histories
@@ -32,8 +35,17 @@ def transition_ranks(
     needed = np.zeros(items, bool)
     needed[Histories(cases.item, np.maximum(cases.start, cases.stop - REACH), cases.stop).events()] = True
     places, first = stable_order(events), offsets_of(np.bincount(events, minlength=items))
-    rows = _count(events, owners(training.lengths), places, first, needed)
-    return _rank(*rows, cases.item, cases.start, cases.stop, targets, drop_seen)
+    most = 2 * REACH * np.diff(first)[needed].sum()  # pages that are never written take no memory
+    rows = np.zeros(items + 1, np.int64), np.empty(most, np.int32), np.empty(most, np.float32)
+    _count(events, owners(training.lengths), places, first, needed, np.zeros(items), *rows)
+
+    def ranked(part: Array) -> Array:
+        ranks, scores = np.full(len(part), MISS), np.zeros(items, np.float32)
+        _rank(*rows, cases.item, cases.start[part], cases.stop[part], targets[part], drop_seen, scores, ranks)
+        return ranks
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return np.concatenate(list(pool.map(ranked, np.array_split(np.arange(len(targets)), 64))))
 
 
 @numba.njit(cache=True)
@@ -49,16 +61,11 @@ def _pass_seen(counts: Array, item: Array, start: Array, stop: Array, targets: A
 
 @numba.njit(cache=True)
 def _count(
-    events: Array, user: Array, places: Array, first: Array, needed: Array
-) -> tuple[Array, Array, Array]:
-    """The needed rows, compressed: offsets, columns and weights."""
-    most = 2 * REACH * np.diff(first)[needed].sum()  # pages that are never written take no memory
-    offsets, columns, weights = (
-        np.zeros(len(first), np.int64),
-        np.empty(most, np.int32),
-        np.empty(most, np.float32),
-    )
-    sums, end = np.zeros(len(needed)), 0
+    events: Array, user: Array, places: Array, first: Array, needed: Array, sums: Array,
+    offsets: Array, columns: Array, weights: Array,
+) -> None:  # fmt: skip
+    """Fill in the needed rows, compressed. `sums` is room for one row, and is zero between rows."""
+    end = 0
     for a in range(len(needed)):
         total = 0.0
         for place in places[first[a] : first[a + 1] if needed[a] else first[a]]:
@@ -72,28 +79,21 @@ def _count(
         for slot in range(offsets[a], end):
             weights[slot], sums[columns[slot]] = sums[columns[slot]] / total, 0
         offsets[a + 1] = end
-    return offsets, columns, weights
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _rank(
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    item: Array,
-    start: Array,
-    stop: Array,
-    targets: Array,
-    drop_seen: bool,
-) -> Array:
-    ranks, scores = np.full(len(targets), MISS), np.zeros(len(offsets) - 1, np.float32)
+    offsets: Array, columns: Array, weights: Array, item: Array, start: Array, stop: Array, targets: Array,
+    drop_seen: bool, scores: Array, ranks: Array,
+) -> None:  # fmt: skip
     for case, target in enumerate(targets):
-        recent = item[max(start[case], stop[case] - REACH) : stop[case]][::-1]
-        for age, a in enumerate(recent):
+        recent, share = item[max(start[case], stop[case] - REACH) : stop[case]][::-1], np.float32(1)
+        for a in recent:
             for slot in range(offsets[a], offsets[a + 1]):
-                scores[columns[slot]] += weights[slot] * np.float32(0.5**age)
-        if drop_seen:
-            scores[item[start[case] : stop[case]]] = 0
+                scores[columns[slot]] += weights[slot] * share
+            share *= np.float32(0.5)
+        for seen in item[start[case] : stop[case] if drop_seen else start[case]]:
+            scores[seen] = 0
         own, rank = scores[target], 0
         for a in recent:
             for b in columns[offsets[a] : offsets[a + 1]]:
@@ -101,4 +101,3 @@ def _rank(
                 scores[b] = 0
         if own > 0:
             ranks[case] = min(rank, MISS)
-    return ranks

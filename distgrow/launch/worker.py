@@ -48,7 +48,7 @@ def work(job: Job) -> dict[str, Any]:
     dist.init_process_group(
         "nccl" if job.device == "cuda" else "gloo", store=store, rank=rank, world_size=size
     )
-    team, run = Team.joined(device), Run(Path(job.run))
+    team, run = Team.joined(device, Path(job.scratch) if job.address is None else None), Run(Path(job.run))
     if team.sum(torch.tensor([not run.manifest.exists()], dtype=torch.int64)):
         return {"mistake": f"Not every node sees {job.run}. Put the run on storage that all nodes share."}
     try:

@@ -170,7 +170,7 @@ def _attend_rows(
                 if i >= length - wanted:
                     query, size = _turn(load(qkv, at), turns, i, 1.0), i + 1 - first
                     mass = exponentiate(p, size, logits_of(query, room, no_bias, first, size, -1, p), p)
-                    mean = combine(p, room, length + first, size) * (np.float32(1) / mass)
+                    mean = combine(p, room, length + first, size, -1) * (np.float32(1) / mass)
                     store(out, ((row + 1) * wanted + i - length) * heads + head, mean)
 
 

@@ -1,5 +1,6 @@
 """What each worker of the sharding test runs."""
 
+import dataclasses
 import itertools
 
 import torch
@@ -9,12 +10,13 @@ from distgrow.recommendation.ranking import Ranker
 from distgrow.training.step import Stepper
 from tests import tiny
 
-CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS))
+CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS, ["mail", "gloo"]))
 
 
 def measure(run, team):
     """For every head and partition: gradients of one batch, then top-k and metrics after three steps."""
-    return {f"{partition}, {head}": _measure(partition, head, team) for partition, head in CASES}
+    teams = {"mail": team, "gloo": dataclasses.replace(team, mail=None)}
+    return {", ".join(case): _measure(*case[:2], teams[case[2]]) for case in CASES}
 
 
 def _measure(partition, head, team):

@@ -40,7 +40,7 @@ def test_loss_gradients_top_k_and_metrics_do_not_depend_on_the_workers(measured,
 
 
 def test_the_cases_include_uneven_and_empty_shards(measured):
-    assert sorted(measured(3)["rank 2, consistent"]["rows"]) == [0, 7, 16]
+    assert sorted(measured(3)["rank 2, consistent, gloo"]["rows"]) == [0, 7, 16]
 
 
 @pytest.mark.gpu

@@ -45,6 +45,18 @@ def test_slabs_and_stretches_of_any_size_give_the_same_gradients(partition, head
 
 
 @every_partition
+def test_the_fused_step_equals_the_plain_one(partition):
+    def stepped(kernels):
+        network = tiny.network(partition, {"train.kernels": kernels})
+        stepper = Stepper(network, deepspeed=False)
+        for step in range(2):
+            stepper.step(tiny.batches().batch(step), 1.0)
+        return network.sharded_state()
+
+    torch.testing.assert_close(stepped("auto"), stepped("torch"), atol=1e-4, rtol=1e-3)
+
+
+@every_partition
 @every_head
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_top_k_is_that_of_scoring_every_item(partition, head, kernels):

@@ -36,6 +36,19 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Touched:
+    """All that a backward pass leaves for a shard: `gradient`'s arguments, and the look-ups' gradients."""
+
+    request: Request
+    blocks: Blocks  # they cover the looked-up rows too
+    lse: Tensor
+    scale: Tensor
+    looked_up: np.ndarray  # sorted rows, with repeats
+    places: np.ndarray  # of each one's gradient in `direct`
+    direct: Tensor
+
+
+@dataclass(frozen=True)
 class RowStep:
     """row ← keep·row − lr·g/√(moment + floor), where g = unit·gradient and moment += mean(g²)."""
 

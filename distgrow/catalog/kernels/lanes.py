@@ -108,6 +108,21 @@ def store(typing: Any, array: Any, place: Any, value: Any) -> Any:
 
 
 @_intrinsic
+def prefetch(typing: Any, array: Any, place: Any) -> Any:
+    """Ask for a row to be brought into the cache. The place need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word, pointer = ir.IntType(32), cgutils.voidptr_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        row = builder.bitcast(_address(context, builder, signature, values), pointer)
+        for line in range(0, array.dtype.size, 64):
+            builder.call(hint, [builder.gep(row, [word(line)]), word(0), word(2), word(1)])
+
+    return types.none(array, types.intp), emit
+
+
+@_intrinsic
 def zeros(typing: Any, array: Any) -> Any:
     """As many lanes as `load` gives for this array."""
     lanes = Lanes(_layout(array)[0])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from distgrow.catalog.blocks import MASKED
-from distgrow.catalog.kernels.lanes import STRIDE, as_exponent, at_least, load, store, total, zeros
+from distgrow.catalog.kernels.lanes import STRIDE, as_exponent, at_least, load, prefetch, store, total, zeros
 
 Array = np.ndarray
 # Kernels are compiled once for a machine and a width. NaN keeps its meaning, so that divergence is noticed.
@@ -45,10 +45,13 @@ def exponentiate(logits: Array, size: int, shift: Any, out: Array) -> Any:
 
 
 @numba.njit(**INLINE)
-def combine(coefficients: Array, rows: Array, low: int, size: int) -> Any:
-    """coefficients·rows, in two sums so that neither waits for the other."""
+def combine(coefficients: Array, rows: Array, low: int, size: int, ahead: int) -> Any:
+    """coefficients·rows, in two sums so that neither waits for the other. Prefetches rows from `ahead`."""
     even, odd = zeros(rows), zeros(rows)
     for r in range(0, size - 1, 2):
+        if ahead >= 0:
+            prefetch(rows, ahead + r)
+            prefetch(rows, ahead + r + 1)
         even += load(rows, low + r) * coefficients[r]
         odd += load(rows, low + r + 1) * coefficients[r + 1]
     if size % 2:

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 
 from distgrow.catalog.blocks import MASKED, Blocks
-from distgrow.catalog.kernels import Request, RowStep, Shard
-from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of, store, total, zeros
-from distgrow.catalog.kernels.vectors import HELPER, KERNEL, Array, combine, exponentiate, logits_of, threads
+from distgrow.catalog.kernels import Request, RowStep, Shard, Touched
+from distgrow.catalog.kernels.lanes import STRIDE, load, prefetch, rows_of, store, total, zeros
+from distgrow.catalog.kernels.vectors import (
+    HELPER,
+    INLINE,
+    KERNEL,
+    Array,
+    combine,
+    exponentiate,
+    logits_of,
+    threads,
+)
 from distgrow.data.arrays import offsets_of
 
 _QUERIES = 32  # whose probabilities are held at a time
@@ -18,15 +27,21 @@ _QUERIES = 32  # whose probabilities are held at a time
 
 def _inputs(shard: Shard, request: Request, blocks: Blocks) -> tuple[Any, ...]:
     """The last is where each thread's blocks begin: reading a row costs about as much as three queries."""
-    cost = offsets_of(blocks.size * (blocks.count + 3))
-    shares = np.searchsorted(cost, np.linspace(0, cost[-1], threads() + 1))
+    cost, parts = offsets_of(blocks.size * (blocks.count + 3)), threads()
+    shares = np.searchsorted(cost, np.arange(parts + 1) * cost[-1] // parts)
     floats = rows_of(shard.weight), shard.bias.numpy(), rows_of(request.queries)
     work = np.stack([blocks.start, blocks.size, blocks.first, blocks.count], 1)
     return *floats, request.skip, work, blocks.order, shares
 
 
+def _rule(step: RowStep, dim: int) -> Array:
+    return np.array([step.lr * step.unit, step.keep, step.unit**2 / dim, step.floor], np.float32)
+
+
 def score(shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tensor]:
-    lse, mean = torch.full((len(request.skip),), MASKED), torch.zeros(request.queries.shape)
+    lse, mean = torch.full((len(request.skip),), MASKED), torch.empty(request.queries.shape)
+    if blocks.count.sum() < len(mean):
+        mean.zero_()
     _score(*_inputs(shard, request, blocks), lse.numpy(), rows_of(mean))
     return lse, mean
 
@@ -39,31 +54,35 @@ def gradient(shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale:
 
 
 def update(weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, step: RowStep) -> None:
-    numbers = np.array(
-        [step.lr * step.unit, step.keep, step.unit**2 / weight.shape[1], step.floor], np.float32
-    )
-    _update(rows_of(weight), moment.numpy(), rows, rows_of(gradient), *numbers)
+    _update(rows_of(weight), moment.numpy(), rows, rows_of(gradient), _rule(step, weight.shape[1]))
+
+
+def descend(shard: Shard, touched: Touched, step: RowStep) -> None:
+    """`gradient` and `update` in one pass, a block at a time."""
+    inputs, dim = _inputs(shard, touched.request, touched.blocks), shard.weight.shape[1]
+    shares = inputs[-1]
+    room = rows_of(torch.empty(len(shares) - 1, touched.blocks.size.max(initial=1), dim))
+    _descend(
+        *inputs, touched.lse.numpy(), touched.scale.numpy(), room.reshape(len(shares) - 1, -1),
+        np.searchsorted(touched.looked_up, np.append(touched.blocks.start, len(shard.weight))),
+        touched.looked_up, touched.places, rows_of(touched.direct), shard.moment.numpy(), _rule(step, dim),
+    )  # fmt: skip
 
 
 @numba.njit(**HELPER)
 def _score_blocks(
-    weight: Array,
-    bias: Array,
-    queries: Array,
-    skip: Array,
-    work: Array,
-    order: Array,
-    lse: Array,
-    mean: Array,
+    weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array, lse: Array, mean: Array
 ) -> None:
-    for low, size, first, count in work:
-        p = np.empty(size + STRIDE, np.float32)
+    for b in range(len(work)):
+        low, size, first, count = work[b]
+        p, ahead = np.empty(size + STRIDE, np.float32), work[min(b + 1, len(work) - 1), 0]
         for place in range(first, first + count):
             q = order[place]
             peak = logits_of(load(queries, q), weight, bias, low, size, skip[q], p)
             mass = exponentiate(p, size, peak, p)
             lse[q] = peak + np.log(mass)
-            store(mean, q, combine(p, weight, low, size) * (np.float32(1) / mass))
+            store(mean, q, combine(p, weight, low, size, ahead) * (np.float32(1) / mass))
+            ahead = -1
 
 
 @numba.njit(parallel=True, **KERNEL)
@@ -76,26 +95,30 @@ def _score(
 
 
 @numba.njit(**HELPER)
-def _gradient_blocks(
-    weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array,
-    lse: Array, scale: Array, slot: int, result: Array,
+def _block_gradient(
+    weight: Array, bias: Array, queries: Array, skip: Array, block: Array, order: Array,
+    lse: Array, scale: Array, result: Array,
 ) -> None:  # fmt: skip
-    for low, size, first, count in work:
-        p = np.empty((min(count, _QUERIES), size + STRIDE), np.float32)
-        for done in range(0, max(count, 1), _QUERIES):
-            held = min(_QUERIES, count - done)
+    low, size, first, count = block
+    p = np.empty((min(count, _QUERIES), size + STRIDE), np.float32)
+    for done in range(0, max(count, 1), _QUERIES):
+        held = min(_QUERIES, count - done)
+        for n in range(held):
+            q, own = order[first + done + n], p[n]
+            logits_of(load(queries, q), weight, bias, low, size, skip[q], own)
+            exponentiate(own, size, lse[q], own)
+            for r in range(0, size, STRIDE):
+                store(own, r, load(own, r) * scale[q])
+        for r in range(0, size, 2):  # two rows share each query's load; an odd one out is done twice
+            other = min(r + 1, size - 1)
+            one = load(result, r) if done else zeros(result)
+            two = load(result, other) if done else zeros(result)
             for n in range(held):
-                q, own = order[first + done + n], p[n]
-                logits_of(load(queries, q), weight, bias, low, size, skip[q], own)
-                exponentiate(own, size, lse[q], own)
-                for r in range(0, size, STRIDE):
-                    store(own, r, load(own, r) * scale[q])
-            for r in range(size):
-                row = load(result, slot + r) if done else zeros(result)
-                for n in range(held):
-                    row += load(queries, order[first + done + n]) * p[n, r]
-                store(result, slot + r, row)
-        slot += size
+                query = load(queries, order[first + done + n])
+                one += query * p[n, r]
+                two += query * p[n, other]
+            store(result, r, one)
+            store(result, other, two)
 
 
 @numba.njit(parallel=True, **KERNEL)
@@ -104,15 +127,34 @@ def _gradient(
     lse: Array, scale: Array, slots: Array, result: Array,
 ) -> None:  # fmt: skip
     for part in numba.prange(len(shares) - 1):
-        mine, slot = work[shares[part] : shares[part + 1]], slots[shares[part]]
-        _gradient_blocks(weight, bias, queries, skip, mine, order, lse, scale, slot, result)
+        for b in range(shares[part], shares[part + 1]):
+            _block_gradient(weight, bias, queries, skip, work[b], order, lse, scale, result[slots[b] :])
+
+
+@numba.njit(**INLINE)
+def _update_row(weight: Array, moment: Array, row: int, g: Any, rule: Array) -> None:
+    moment[row] += total(g * g) * rule[2]
+    store(weight, row, load(weight, row) * rule[1] - g * (rule[0] / np.sqrt(moment[row] + rule[3])))
 
 
 @numba.njit(parallel=True, **KERNEL)
-def _update(
-    weight: Array, moment: Array, rows: Array, gradient: Array, lr: Any, keep: Any, share: Any, floor: Any
-) -> None:
+def _update(weight: Array, moment: Array, rows: Array, gradient: Array, rule: Array) -> None:
     for slot in numba.prange(len(rows)):
-        row, g = rows[slot], load(gradient, slot)
-        moment[row] += total(g * g) * share
-        store(weight, row, load(weight, row) * keep - g * (lr / np.sqrt(moment[row] + floor)))
+        _update_row(weight, moment, rows[slot], load(gradient, slot), rule)
+
+
+@numba.njit(parallel=True, **KERNEL)
+def _descend(
+    weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array, shares: Array,
+    lse: Array, scale: Array, rooms: Array,
+    lookups: Array, looked_up: Array, places: Array, direct: Array, moment: Array, rule: Array,
+) -> None:  # fmt: skip
+    for part in numba.prange(len(shares) - 1):
+        for b in range(shares[part], shares[part + 1]):
+            room, low, ahead = rooms[part], work[b, 0], work[min(b + 1, len(work) - 1), 0]
+            _block_gradient(weight, bias, queries, skip, work[b], order, lse, scale, room)
+            for n in range(lookups[b], lookups[b + 1]):
+                store(room, looked_up[n] - low, load(room, looked_up[n] - low) + load(direct, places[n]))
+            for r in range(work[b, 1]):
+                prefetch(weight, ahead + r)
+                _update_row(weight, moment, low + r, load(room, r), rule)
