@@ -43,7 +43,8 @@ def _canonical(values: pa.Array, role: str) -> pa.Array:
         if pc.all(pc.equal(values, pc.floor(values)), min_count=0).as_py():
             return values.cast(pa.int64())
     text = values.cast(pa.large_string())
-    text = _blank(text, pc.equal(pc.utf8_trim_whitespace(text), ""))
+    trimmed = pc.utf8_trim_whitespace(text)
+    text = _blank(trimmed if values.type == UNTYPED else text, pc.equal(trimmed, ""))
     # Among numbers `NA` is a blank; among words it may well be an id.
     numbers = pc.utf8_trim_whitespace(_blank(text, pc.is_in(pc.utf8_lower(text), _MISSING_NUMBERS)))
     if not pc.all(pc.match_substring_regex(numbers, _NUMBER)).as_py():

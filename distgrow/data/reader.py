@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
+import pyarrow.json
 import pyarrow.parquet
 
 from distgrow.data import columns, ids, times
@@ -65,11 +66,11 @@ def _tables(part: Any, wanted: columns.Wanted) -> Iterator[pa.Table]:
         raise UserError(f"Cannot read {part}: {error}") from error
 
 
-def _from_memory(frame: Any, wanted: columns.Wanted) -> pa.Table:
+def _from_memory(frame: Any, wanted: columns.Wanted, source: str = "the table") -> pa.Table:
     if not hasattr(frame, "columns"):
         raise UserError(f"A log is a path, an Arrow table or a data frame, not {type(frame).__name__}.")
     names = list(getattr(frame, "column_names", frame.columns))
-    places = columns.choose([str(name) for name in names], wanted, "the table")
+    places = columns.choose([str(name) for name in names], wanted, source)
     try:
         return pa.table({role: frame[names[place]] for role, place in places.items()})
     except pa.ArrowException as error:
@@ -78,7 +79,10 @@ def _from_memory(frame: Any, wanted: columns.Wanted) -> pa.Table:
 
 def _from_file(filesystem: pyarrow.fs.FileSystem, path: str, wanted: columns.Wanted) -> pa.Table:
     with filesystem.open_input_file(path) as file:
-        if file.read(4) != b"PAR1":
+        if (magic := file.read(4)) != b"PAR1":
+            if magic.startswith(b'{"') or {".json", ".jsonl", ".ndjson"} & set(PurePosixPath(path).suffixes):
+                with filesystem.open_input_stream(path) as stream:
+                    return _from_memory(pyarrow.json.read_json(stream), wanted, path)
             return read_text(lambda: filesystem.open_input_stream(path), wanted, path)
         parquet = pyarrow.parquet.ParquetFile(file)
         names = parquet.schema_arrow.names

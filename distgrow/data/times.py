@@ -23,6 +23,8 @@ def parse(column: pa.ChunkedArray) -> pa.ChunkedArray:
         raise UserError(f"The time column holds {kind}, which is no number or date.")
     text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
     text = pc.if_else(pc.equal(text, ""), None, text)
+    if pc.any(pc.match_substring(text.drop_null().slice(0, 1), "/")).as_py():
+        text = pc.replace_substring_regex(text, r"^(\d{4})/(\d\d)/", r"\1-\2-")
     first = text.drop_null().slice(0, 1)
     problem = repr(first.to_pylist()[0]) if len(first) else ""
     for target in _FROM_TEXT:

@@ -1,5 +1,6 @@
 import datetime
 import gzip
+import io
 
 import pandas as pd
 import pyarrow as pa
@@ -41,6 +42,9 @@ def saved(tmp_path):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\n\n") + ",,\n \n",
         CLEAN.rstrip(),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace(",c,", ",c ,"),
+        pd.read_csv(io.StringIO(CLEAN)).to_json(orient="records", lines=True),
         "\ufeff" + CLEAN,
         "Export of events, by user\n\n" + CLEAN,
         CLEAN.replace("user_id,item_id,timestamp", '"User ID",itemId,TIMESTAMP'),
@@ -98,6 +102,7 @@ def test_ids_come_back_as_written_and_never_merge(saved, names):
         ("2024-01-01 10:00:00.000000002", "2024-01-01T10:00:00.000000001"),
         ("2024-01-01T10:00:00Z", "2024-01-01T11:00:00+02:00"),
         ("2024-01-02", "2024-01-01 23:00"),
+        ("2024/02/01 09:00:00", "2024/01/02 10:00:00"),
     ],
 )
 def test_times_sort_at_full_precision(saved, later, earlier):
