@@ -77,7 +77,7 @@ class TrainSettings:
     )
     batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
     lr: float = setting(4e-3, "Peak learning rate of the dense part.")
-    table_lr: float = setting(0.2, "Peak learning rate of the item table.")
+    table_lr: float = setting(0.15, "Peak learning rate of the item table.")
     table_decay: float = setting(0.4, "Weight decay of a row that every step touches, over an epoch.")
     device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
     precision: str = setting(

@@ -82,25 +82,22 @@ class Dense:
     def loss(self, batch):
         users = self.network.encoder(self.embed(batch.item), batch.user, batch.keys)[batch.real]
         targets = batch.target[batch.real]
-        total = -sum(self.log_softmaxes(user, item) for user, item in zip(users, targets, strict=True))
+        weights = batch.weight[batch.real].tolist()
+        total = -sum(
+            w * self.log_softmaxes(u, item) for w, u, item in zip(weights, users, targets, strict=True)
+        )
         if not self.head:
             return total
         rows = self.tree.row[targets].astype(np.int64)
-        for user, row, t, faded, anonymous in zip(
-            users, rows, *self.head.fade(rows, batch.keys[batch.real]), strict=True
-        ):
+        draws = self.head.fade(rows, batch.keys[batch.real])
+        for weight, user, row, t, faded, anonymous in zip(weights, users, rows, *draws, strict=True):
             cluster = self.siblings(row)
             row, faded = row - cluster[0], faded - cluster[0]
             alpha, beta = retention(torch.tensor(t).double(), self.head.settings)
             ratios = self.log_ratios(cluster, faded, t, self.head.non_preference if anonymous else user)
             chance = transition(self.fading(cluster), alpha)[faded, row]
-            total = (
-                total
-                + beta
-                * score_entropy(self.fading(cluster), alpha, row, faded, ratios)
-                * chance
-                / chance.detach()
-            )
+            entropy = score_entropy(self.fading(cluster), alpha, row, faded, ratios)
+            total = total + weight * beta * entropy * chance / chance.detach()
         return total
 
     def grown(self, user, rows, key):

@@ -22,8 +22,20 @@ class Batch:
     target: np.ndarray
     user: np.ndarray  # attention stays within a run of equal values
     real: np.ndarray  # false for the filler at an epoch's end
+    weight: np.ndarray  # of each target in the loss; zero for filler
     keys: np.ndarray  # of each target's random draws
     targets: int  # real ones, over all workers
+
+
+RECENT, FADE = 10, 0.5
+
+
+def _recency(later: np.ndarray) -> np.ndarray:
+    """A target's weight, given how many of its user's come after it.
+
+    A model is asked what follows the end of a history, for light and heavy users alike.
+    """
+    return (1 + later / RECENT) ** -FADE
 
 
 class Batches:
@@ -33,6 +45,8 @@ class Batches:
         self.targets = int((self._histories.lengths - 1).sum())
         self._rows = -(-self.targets // length)
         self.steps_per_epoch = -(-self._rows // max(1, size // length))
+        pairs = self._histories.lengths - 1
+        self._mean_weight = np.cumsum(_recency(np.arange(pairs.max())))[pairs - 1].sum() / self.targets
         self._epoch = -1
 
     def _shuffle(self, epoch: int) -> None:
@@ -56,4 +70,5 @@ class Batches:
         user = containing(self._line, places)
         event = self._users.start[user] + places - self._line[user]
         keys = noise.mix(noise.mix(places, self._seed), step)
-        return Batch(self._users.item[event], self._users.item[event + 1], user, real, keys, targets)
+        weight = (real * _recency(self._users.stop[user] - 2 - event) / self._mean_weight).astype(np.float32)
+        return Batch(self._users.item[event], self._users.item[event + 1], user, real, weight, keys, targets)

@@ -106,12 +106,18 @@ class Network(nn.Module):
         loss = loss + lse[:, :levels].sum(1)
         if self.ratio:
             loss = loss + entropy(lse[:, -1])
-        return (loss * upload(batch.real.ravel(), device)).sum()
+        return (loss * upload(batch.weight.ravel(), device)).sum()
 
-    @torch.inference_mode()
+    def _encode_padded(self, histories: Histories, most: int) -> Tensor:
+        items, real = histories.latest(most)
+        top, rows = self.tree.paths(items)
+        return self.encoder(self._embed(top, *self.table.lookup(rows)), real, last=True)[:, 0]
+
     def encode(self, histories: Histories) -> Tensor:
         """User vectors of non-empty histories. Each worker encodes a share, and all get the whole."""
         team, most = self.team, chosen(self.settings.model.history)
+        if len(histories) == 1:
+            return self._encode_padded(histories, most)
         lengths = np.minimum(histories.lengths, most)
         order = np.argsort(-lengths, kind="stable")  # like lengths go together, so little is padding
         budget = _ENCODED_EVENTS * (64 if team.device.type == "cuda" else 1)
@@ -119,9 +125,7 @@ class Network(nn.Module):
         while done < len(order):
             each = min(max(1, budget // lengths[order[done]]), -(-(len(order) - done) // team.size))
             chunk = order[done : done + each * team.size]
-            items, real = histories[np.resize(chunk, (team.size, each))[team.rank]].latest(most)
-            top, rows = self.tree.paths(items)
-            encoded = self.encoder(self._embed(top, *self.table.lookup(rows)), real, last=True)[:, 0]
+            encoded = self._encode_padded(histories[np.resize(chunk, (team.size, each))[team.rank]], most)
             users[upload(chunk, team.device)] = team.gather(encoded).flatten(0, 1)[: len(chunk)]
             done += len(chunk)
         return users

@@ -120,4 +120,5 @@ def _look_up(given: Any, role: str, column: str | None, index: ids.Index) -> tup
     if not len(names):
         raise UserError(f"No {role} ids were given.")
     found = index.find(names)
-    return (index.known.take(found) if found.min() >= 0 else names), found
+    as_stored = names.type != index.known.type and found.min() >= 0
+    return (index.known.take(found) if as_stored else names), found

@@ -1,5 +1,6 @@
 """The steps of a softmax over consecutive rows, which all the Numba kernels share."""
 
+import threading
 from typing import Any
 
 import numba
@@ -14,6 +15,7 @@ Array = np.ndarray
 KERNEL: dict[str, Any] = {"error_model": "numpy", "cache": True, "no_cfunc_wrapper": True}
 HELPER: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 INLINE: dict[str, Any] = HELPER | {"forceinline": True}
+_given = threading.local()
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float's exponent, in the lowest bits
 
 
@@ -62,6 +64,9 @@ def combine(coefficients: Array, rows: Array, low: int, size: int, ahead: int) -
 def threads() -> int:
     """Give Numba as many threads as torch has. They share one OpenMP pool, which Numba would widen."""
     count = torch.get_num_threads()
+    if getattr(_given, "threads", None) == count:
+        return count
+    _given.threads = count
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)

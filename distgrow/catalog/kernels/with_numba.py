@@ -71,7 +71,14 @@ def descend(shard: Shard, touched: Touched, step: RowStep) -> None:
 
 @numba.njit(**HELPER)
 def _score_blocks(
-    weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array, lse: Array, mean: Array
+    weight: Array,
+    bias: Array,
+    queries: Array,
+    skip: Array,
+    work: Array,
+    order: Array,
+    lse: Array,
+    mean: Array,
 ) -> None:
     for b in range(len(work)):
         low, size, first, count = work[b]
