@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import catalogs, dense, sampled
+from benchmarks import catalogs, dense, gpu, sampled, targets
+from distgrow.catalog.team import Team
 from distgrow.data.histories import Histories
+from distgrow.run.folder import Run
 from tests import reference
 
 
@@ -34,3 +36,19 @@ def test_the_sampled_softmax_baseline_learns():
     for step in range(150):
         model.step(step / 150)
     assert hits() > 2 * before
+
+
+def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
+    def result(*points):
+        return {"curve": [{"seconds": seconds, "valid_ndcg": ndcg} for seconds, ndcg in points]}
+
+    peer = result((10, 0.1), (60, 0.3), (90, 0.2))
+    assert targets.sooner(result((5, 0.29), (12, 0.3), (20, 0.4)), peer) == 5
+    assert targets.sooner(result((5, 0.29)), peer) == 0
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained, monkeypatch):
+    monkeypatch.setattr(gpu, "BACKENDS", ("torch",))
+    figures = gpu.measure(Run(trained), Team(), items=2000, epochs=1, points=2)
+    assert figures["share_of_roofline"]["torch"] > 0 and figures["times_dense_scoring"]["torch"] > 0
+    assert all(len(curve) == 2 and curve[-1][1] > 0 for curve in figures["curves"].values())

@@ -1,0 +1,121 @@
+"""Run every benchmark, one at a time, and write the tables and plots in docs/.
+
+Results that the work folder already holds are kept, so the same command continues a suite that was stopped.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import catalogs, machine, report, runs, serving
+from benchmarks.peers import search
+from benchmarks.tasks import make_task
+from benchmarks.timing import ROOT
+from distgrow.catalog.team import Team
+from distgrow.run.folder import Run
+from distgrow.run.loading import load_network
+
+Job = tuple[str, Callable[[], Any]]
+
+
+def peer_python(peer: str, work: Path) -> Path:
+    """Each installed peer needs an environment of its own."""
+    if peer not in search.MODULES:
+        return Path(sys.executable)
+    python = work / "envs" / peer / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        requirements = ROOT / "benchmarks" / "peers" / f"requirements-{peer}.txt"
+        for what in ([f"torch=={torch.__version__.split('+')[0]}"], ["-r", requirements]):
+            subprocess.run([python, "-m", "pip", "install", "-q", *what], check=True)
+    return python
+
+
+def flops(path: Path) -> dict[str, float]:
+    run = Run(path)
+    return {"per_target": catalogs.useful_flops(load_network(run, Team()), run.split.training(run.data))}
+
+
+def jobs(data: Path, work: Path) -> Iterator[Job]:
+    """Each job's name, which is also its result's path, and the call that measures it."""
+    results, folders = work / "results", work / "runs"
+
+    def on(task: str, measure: Callable[..., Any], folder: str, *options: str) -> Any:
+        return measure(make_task(task, data, work), folders / folder, *options)
+
+    def contestant(peer: str, task: str, long_run: bool = True) -> Any:
+        for name in {task, search.TUNED_ON.get(task, task)}:
+            make_task(name, data, work)
+        return search.search_and_run(peer, work / task, peer_python(peer, work), results, long_run=long_run)
+
+    def reference() -> Any:
+        out, settings = results / "brunch" / "rectools-128.json", {"negatives": 128}
+        task, options = make_task("brunch", data, work), ("--seconds", "60", "--after-setup", "--recommend")
+        return search.run_once(
+            "rectools_models", task, peer_python("rectools", work), out, settings, *options
+        )
+
+    def best_on_brunch() -> Any:
+        """Half an hour goes to the installed peer that did best in its short trials."""
+        for peer in search.MODULES:
+            contestant(peer, "brunch", long_run=False)
+        trials = [
+            path for peer in search.MODULES for path in (results / "brunch").glob(f"{peer}-trial*.json")
+        ]
+        winner = max(trials, key=lambda path: json.loads(path.read_text())["curve"][-1]["valid_ndcg"])
+        contestant(winner.name.split("-")[0], "brunch")
+        return {"peer": winner.name.split("-")[0]}
+
+    yield "machine", machine.measure
+    yield "brunch/rectools-128", reference
+    yield "brunch/best-peer", best_on_brunch
+    for task, peers in report.CONTESTS.items():
+        for peer in peers:
+            yield f"{task}/{peer}", partial(contestant, peer, task)
+        yield f"{task}/distgrow", partial(on, task, runs.contest, task)
+    yield "beauty/distgrow-python", partial(on, "beauty", runs.contest_from_python, "beauty-python")
+    yield "beauty/two-workers", partial(on, "beauty", runs.leave_one_out, "beauty-two")
+    yield (
+        "brunch/two-workers",
+        partial(on, "brunch", runs.leave_one_out, "brunch-two", "--set", "train.epochs=1"),
+    )
+    yield "brunch/scaling", partial(runs.scaling, folders / "brunch-two", folders)
+    yield "brunch/serving", partial(serving.measure, folders / "brunch")
+    yield "brunch/flops", partial(flops, folders / "brunch")
+    for items in report.CATALOGS:
+        yield f"catalogs/consistent-{items}", partial(catalogs.cost, items, {})
+    for name, changes in report.AT_HALF_A_MILLION.items():
+        ranked = 16 if "fading.rank" in changes else 4096
+        yield f"catalogs/{name}", partial(catalogs.cost, 500_000, changes, ranked)
+    yield "catalogs/dense", partial(catalogs.dense_cost, 500_000, torch.device("cpu"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets that docs/benchmarks.md describes")
+    parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
+    parser.add_argument("--only", nargs="+", metavar="GLOB", help="run just these jobs, and write no report")
+    args = parser.parse_args()
+    work = args.work.absolute()
+    for name, measure in jobs(args.data, work):
+        path = work / "results" / f"{name}.json"
+        if args.only and not any(Path(name).match(pattern) for pattern in args.only):
+            continue
+        if not path.exists() or not json.loads(path.read_text()).get("finished", True):
+            print(f"== {name}", flush=True)
+            result = measure()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(result, indent=1))
+    if not args.only:
+        report.write(work / "results", ROOT / "docs")
+
+
+if __name__ == "__main__":
+    main()
