@@ -73,6 +73,7 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
         contestant(winner.name.split("-")[0], "brunch")
         return {"peer": winner.name.split("-")[0]}
 
+    one_epoch = "--set", "train.epochs=1", "--set", "model.layers=2"  # the size of RecTools' SASRec
     yield "machine", machine.measure
     yield "brunch/rectools-128", reference
     yield "brunch/best-peer", best_on_brunch
@@ -84,9 +85,9 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
     yield "beauty/two-workers", partial(on, "beauty", runs.leave_one_out, "beauty-two")
     yield (
         "brunch/two-workers",
-        partial(on, "brunch", runs.leave_one_out, "brunch-two", "--set", "train.epochs=1"),
+        partial(on, "brunch", runs.leave_one_out, "brunch-two", *one_epoch),
     )
-    yield "brunch/scaling", partial(runs.scaling, folders / "brunch-two", folders)
+    yield "brunch/scaling", partial(runs.scaling, folders / "brunch", folders)
     yield "brunch/serving", partial(serving.measure, folders / "brunch")
     yield "brunch/flops", partial(flops, folders / "brunch")
     for items in report.CATALOGS:

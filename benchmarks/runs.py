@@ -79,14 +79,14 @@ def leave_one_out(task: Path, out: Path, *options: str) -> dict[str, Any]:
     return _record(command("-m", "distgrow", "train", *arguments, memory=True), out)
 
 
-def scaling(trained: Path, work: Path, steps: int = 200) -> dict[str, float]:
+def scaling(trained: Path, work: Path, steps: int = 150) -> dict[str, float]:
     """Targets a second of one single-core worker, of two that share a run, and of two that do not."""
 
     def rate(runs: int, workers: int) -> float:
         copies = [_fresh(work / f"scaling-{number}") for number in range(runs)]
         for copy in copies:  # the partition is kept, and the weights are not
             shutil.copytree(trained, copy, ignore=shutil.ignore_patterns("checkpoints", "progress.jsonl"))
-        options = "--split", "leave-one-out", "--workers", workers, "--set", f"train.max_steps={steps}"
+        options = "--workers", workers, "--set", f"train.max_steps={steps}"
         threads = {"OMP_NUM_THREADS": str(workers)}
         for process in [
             python("-m", "distgrow", "train", c / "data", "--out", c, *options, **threads) for c in copies

@@ -41,7 +41,9 @@ def goals(results: Results) -> Iterator[Goal]:
 
     beauty = results["beauty/two-workers"]["test"]["ndcg@10"]
     yield Goal("Beauty, leave-one-out, two workers: test NDCG@10", beauty, "{:.4f}", 0.054)
-    yield Goal("Brunch, one epoch, two workers: test NDCG@10", two["test"]["ndcg@10"], "{:.4f}", 0.165)
+    yield Goal(
+        "Brunch, one epoch, two blocks, two workers: test NDCG@10", two["test"]["ndcg@10"], "{:.4f}", 0.165
+    )
     speed = two["targets_per_second"] / rectools["targets_per_second"]
     yield Goal("That run's targets/s over RecTools SASRec's (128 negatives)", speed, "{:.0f}x", 8)
     yield Goal("That run's peak memory, all processes (PSS)", two["peak_pss_gib"], "{:.1f} GiB", 4, True)

@@ -1,5 +1,8 @@
 """The stand-ins that speed is measured against must compute the right thing."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -52,3 +55,8 @@ def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained, monkeyp
     figures = gpu.measure(Run(trained), Team(), items=2000, epochs=1, points=2)
     assert figures["share_of_roofline"]["torch"] > 0 and figures["times_dense_scoring"]["torch"] > 0
     assert all(len(curve) == 2 and curve[-1][1] > 0 for curve in figures["curves"].values())
+
+
+def test_the_gpu_benchmark_needs_none_of_the_cluster_libraries():
+    code = "import sys, benchmarks.gpu; print(*{'ray', 'deepspeed', 'faiss', 'numba'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

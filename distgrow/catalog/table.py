@@ -46,7 +46,7 @@ class _ThroughQueries(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        parts = gradient[..., None] * ctx.saved_tensors[0]
+        parts = ctx.saved_tensors[0].mul_(gradient[..., None])
         return parts[0] if len(parts) == 1 else parts.sum(0), gradient, None
 
 

@@ -36,7 +36,7 @@ class Team:
 
     @staticmethod
     def joined(device: torch.device, local: Path | None) -> Team:
-        """The team of this process's default process group. `local` is a folder, if all are on one machine."""
+        """The default process group's team. `local` is a private folder, if all are on one machine."""
         rank, size = dist.get_rank(), dist.get_world_size()
         if device.type == "cuda":
             return Team(device, rank, size, host_group=dist.new_group(backend="gloo"))

@@ -43,8 +43,8 @@ def local_workers(workers: int | None, device: str, long_job: bool) -> tuple[int
         )
     if gpus:
         return workers or gpus, "cuda"
-    # Threads start at once; processes scale better, but only a long job repays Ray's start-up.
-    return workers or (min(torch.get_num_threads(), 8) if long_job else 1), "cpu"
+    # A few threads beat as many processes, and only a long job repays Ray's start-up.
+    return workers or (min(max(1, torch.get_num_threads() // 4), 8) if long_job else 1), "cpu"
 
 
 def check_machine(workers: int | None, device: str, address: str | None) -> None:

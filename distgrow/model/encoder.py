@@ -30,10 +30,8 @@ class Encoder(nn.Module):
     def __init__(self, settings: ModelSettings, fused: bool = False) -> None:
         """`fused` takes the Numba kernels, which run on CPUs only."""
         super().__init__()
-        self.heads, self._kernels = (
-            settings.heads,
-            import_module(f"distgrow.model.{'fused' if fused else 'plain'}"),
-        )
+        self.heads = settings.heads
+        self.kernels = import_module("distgrow.model.fused" if fused else "distgrow.model.plain")
         length, width = chosen(settings.history), settings.dim // settings.heads
         self.blocks = nn.ModuleList(Block(settings.dim) for _ in range(chosen(settings.layers)))
         self.dropout = KeyedDropout(chosen(settings.dropout), settings.dim)
@@ -53,13 +51,13 @@ class Encoder(nn.Module):
         kind, (rows, length, _), masks = x.device.type, x.shape, self.dropout.masks
         if torch.is_autocast_enabled(kind):
             x = x.to(torch.get_autocast_dtype(kind))
-        add_norm, visible = self._kernels.add_norm, self._kernels.visibility(user, x)
+        add_norm, visible = self.kernels.add_norm, self.kernels.visibility(user, x)
         stream, x = add_norm(None, add_norm(None, x, None)[1], masks(keys, 0))
         for number, block in enumerate(self.blocks, 1):
             assert isinstance(block, Block)
             wanted = 1 if last and number == len(self.blocks) else length
             qkv = F.linear(x, block.qkv).view(rows, length, 3, self.heads, -1)
-            change = F.linear(self._kernels.attend(qkv, self.turns, visible, wanted), block.mix)
+            change = F.linear(self.kernels.attend(qkv, self.turns, visible, wanted), block.mix)
             stream = stream if wanted == length else stream[:, -wanted:]
             stream, x = add_norm(stream, change, masks(keys, 2 * number - 1))
             change = F.linear(F.gelu(F.linear(x, block.up)), block.down)

@@ -24,7 +24,7 @@ from distgrow.data.histories import Histories
 from distgrow.model.encoder import Encoder
 from distgrow.model.ratio import RatioHead
 
-START_SCALE = 1.5
+START_SCALE = 1.5  # the length of an item's starting vector
 _ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
 
 
@@ -61,7 +61,7 @@ class Network(nn.Module):
         generator = torch.Generator().manual_seed(self.settings.seed)
         turn = nn.init.orthogonal_(torch.empty(width, dim), generator=generator) * START_SCALE
         self.table.initialise(self.settings.seed, lambda stretch: vectors[stretch].float() @ turn)
-        self.top += (vectors[rows:].float() @ turn).to(self.team.device)
+        self.top.add_((vectors[rows:].float() @ turn).to(self.team.device))
 
     def sharded_state(self) -> dict[str, Tensor]:
         return self.table.state() | (self.ratio.replacement.state() if self.ratio else {})
@@ -71,16 +71,16 @@ class Network(nn.Module):
 
     def _embed(self, top: np.ndarray, vectors: Tensor, places: np.ndarray) -> Tensor:
         """An item's input is its own row plus those of its clusters."""
-        device = self.team.device
-        x = self.top.index_select(0, upload(top.ravel(), device))
-        for level in range(self.tree.depth):
-            x = x + vectors.index_select(0, upload(places[..., level].ravel(), device))
+        x = self.encoder.kernels.path_sums(self.top, top.ravel(), vectors, places.reshape(top.size, -1))
         return x.view(*top.shape, -1)
 
     def _ask(self, user: Tensor) -> tuple[Tensor, Tensor]:
         """Logits of the top clusters, and a query for each softmax level [users, levels, dim]."""
-        queries = self.queries(user).unflatten(1, (1 + self.levels, -1))
-        return F.linear(queries[:, 0], self.top, self.top_bias), queries[:, 1:].float()
+        of_top, of_levels = self.queries.weight.tensor_split([self.table.dim])
+        queries = F.linear(user, of_levels).view(len(user), self.levels, self.table.dim)
+        if len(user) > len(self.top):  # turning the clusters is then cheaper than turning the users
+            return F.linear(user, self.top @ of_top, self.top_bias), queries
+        return F.linear(F.linear(user, of_top), self.top, self.top_bias), queries
 
     def forward(self, batch: Batch) -> Tensor:
         """The loss, summed over this worker's targets."""
@@ -91,18 +91,17 @@ class Network(nn.Module):
         logits, queries = self._ask(user)
         loss = F.cross_entropy(logits, upload(top[1].ravel(), device), reduction="none")
 
-        rows = rows[1].reshape(-1, tree.depth)
-        targets = vectors.index_select(0, upload(places[1].ravel(), device)).view(*rows.shape, -1)
-        loss = loss - (queries * targets[:, :levels]).sum((1, 2)) - upload(self.bias[rows].sum(1), device)
+        rows, places = rows[1].reshape(-1, tree.depth), places[1].reshape(-1, tree.depth)
+        if levels:
+            own = self.encoder.kernels.path_logits(queries, vectors, places[:, :levels])
+            loss = loss - own - upload(self.bias[rows].sum(1), device)
         skip = np.full(rows.shape, -1)
         if self.ratio:
-            query, skip[:, -1], entropy = self.ratio.ask(
-                user, rows[:, -1], targets[:, -1], batch.keys.ravel()
-            )
-            queries = torch.cat([queries, query[:, None]], 1)
-        lse = self.table.log_partition(queries.flatten(0, 1), tree.group[rows].ravel(), skip.ravel()).view(
-            rows.shape
-        )
+            target = vectors.index_select(0, upload(places[:, -1], device))
+            query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, batch.keys.ravel())
+            queries = torch.cat([queries.float(), query[:, None]], 1)
+        groups = tree.group[rows].ravel()
+        lse = self.table.log_partition(queries.flatten(0, 1), groups, skip.ravel()).view(rows.shape)
         loss = loss + lse[:, :levels].sum(1)
         if self.ratio:
             loss = loss + entropy(lse[:, -1])

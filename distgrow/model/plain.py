@@ -1,4 +1,4 @@
-"""What the encoder does between its matrix products, in plain torch, for any device."""
+"""What the network does between its matrix products, in plain torch, for any device."""
 
 from typing import Any
 
@@ -9,6 +9,20 @@ from torch import Tensor
 
 from distgrow.catalog.team import upload
 from distgrow.model.dropout import Masks
+
+
+def path_sums(tops: Tensor, top: np.ndarray, vectors: Tensor, places: np.ndarray) -> Tensor:
+    """[items, dim]: each item's row `top` of `tops`, plus its rows `places` [items, levels] of `vectors`."""
+    x = tops.index_select(0, upload(top, tops.device))
+    for column in places.T:
+        x = x + vectors.index_select(0, upload(column, tops.device))
+    return x
+
+
+def path_logits(queries: Tensor, vectors: Tensor, places: np.ndarray) -> Tensor:
+    """[items]: the sum over levels of each query [items, levels, dim] times its row of `vectors`."""
+    rows = vectors.index_select(0, upload(places.ravel(), vectors.device))
+    return (queries * rows.view(queries.shape)).sum((1, 2))
 
 
 def add_norm(stream: Tensor | None, change: Tensor, masks: Masks | None) -> tuple[Tensor, Tensor]:

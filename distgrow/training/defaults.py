@@ -25,7 +25,7 @@ def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any
     targets = int(np.maximum(training.lengths - 1, 0).sum())
     fixed = _KEEP_SEEN.get(settings.data.split)
     sample = training[:: max(1, targets // 2_000_000)]
-    batch, epochs = _power_of_two(4 * math.sqrt(targets), 512, 16384), 16 * min(1, 1e6 / targets) ** 0.7
+    batch, epochs = _power_of_two(4 * math.sqrt(targets), 512, 16384), 16 * min(1, 1e6 / targets) ** 0.85
     return {
         "data.keep_seen": sample.repeat_rate() > REPEAT_RATE if fixed is None else fixed,
         # On a large, sparse catalog the table limits accuracy, and a second block only costs time.

@@ -17,7 +17,7 @@ def planned_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
 
 def validation_interval(steps_per_epoch: int, batch: int, validation_events: int) -> int:
     """Often enough to stop in time, and seldom enough to cost little."""
-    return max(50, steps_per_epoch // 3, 100 * validation_events // batch)
+    return max(50, -(-steps_per_epoch // 4), 100 * validation_events // batch)
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,8 @@ def _pop(bounds: Array, groups: Array, count: int) -> None:
 def _search_users(
     weight: Array, bias: Array, low: int, high: int,
     start: Array, level: Array, below: Array, top_groups: Array, widest: int,
-    top: Array, queries: Array, seen: Array, allowed: Array, scores: Array, rows: Array, part: int, parts: int,
+    top: Array, queries: Array, seen: Array, allowed: Array, scores: Array, rows: Array,
+    part: int, parts: int,
 ) -> None:  # fmt: skip
     logits, scratch = np.empty(widest + STRIDE, np.float32), np.empty(widest + STRIDE, np.float32)
     bounds, groups = np.empty(len(level), np.float32), np.empty(len(level), np.int64)
