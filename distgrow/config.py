@@ -73,7 +73,7 @@ class TrainSettings:
     )
     max_steps: int | None = setting(None, "Most optimizer steps.", kind=int, least=1, may_change=True)
     patience: int = setting(
-        3, "Validations without gain before the end; 0 never stops early.", may_change=True
+        8, "Validations without gain before the end; 0 never stops early.", may_change=True
     )
     batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
     lr: float = setting(4e-3, "Peak learning rate of the dense part.")
