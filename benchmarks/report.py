@@ -45,6 +45,12 @@ def _contestants(results: Results, task: str) -> dict[str, Results]:
     return {label: results[f"{task}/{name}"] for name, label in NAMES.items() if f"{task}/{name}" in results}
 
 
+def _when(ratio: float) -> str:
+    if not ratio:
+        return "never"
+    return f"{ratio:.1f}x sooner" if ratio >= 1 else f"{1 / ratio:.1f}x later"
+
+
 def contests(results: Results) -> str:
     rows = []
     for task in CONTESTS:
@@ -52,7 +58,7 @@ def contests(results: Results) -> str:
         for label, result in _contestants(results, task).items():
             peak, ratio = best(result), sooner(ours, result)
             test = ours["test"]["ndcg@10"] if result is ours else result["test_ndcg"]
-            verdict = "" if result is ours else f"{ratio:.1f}x sooner" if ratio else "never"
+            verdict = "" if result is ours else _when(ratio)
             figures = f"{peak['valid_ndcg']:.4f}", f"{test:.4f}", f"{peak['seconds']:,.0f} s"
             rows.append((task, label, *figures, f"{result['targets_per_second']:,.0f}", verdict))
         for name, simple in ours["test"]["baselines"].items():
