@@ -42,10 +42,10 @@ class Batches:
     def __init__(self, histories: Histories, length: int, size: int, seed: int) -> None:
         self._histories = histories[histories.lengths > 1]
         self._length, self._seed = length, seed
-        self.targets = int((self._histories.lengths - 1).sum())
+        pairs = self._histories.lengths - 1
+        self.targets = int(pairs.sum())
         self._rows = -(-self.targets // length)
         self.steps_per_epoch = -(-self._rows // max(1, size // length))
-        pairs = self._histories.lengths - 1
         self._mean_weight = np.cumsum(_recency(np.arange(pairs.max())))[pairs - 1].sum() / self.targets
         self._epoch = -1
 

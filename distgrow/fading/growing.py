@@ -17,9 +17,9 @@ def grow(
 ) -> Tensor:
     """p(x_s | x_t) over a cluster, up to a constant, written over `ratios`.
 
-    `ratios` [..., n] holds exp s, `mu` broadcasts to it, `here` [..., 1] is the place of x_t, and `keep` is
-    α_t/α_s. Where the cluster is split over workers, `here` is −1 on those that lack x_t, and `across` adds
-    up a value over all of them.
+    `ratios` [..., n] holds exp s after `pin`, `mu` broadcasts to it, `here` [..., 1] is the place of x_t, and
+    `keep` is α_t/α_s. Where the cluster is split over workers, `here` is −1 on those that lack x_t, and
+    `across` adds up a value over all of them.
     """
     present, place = here >= 0, here.clamp_min(0)
     mu_here = mu.expand_as(ratios).gather(-1, place) * present

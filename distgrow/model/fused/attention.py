@@ -63,6 +63,13 @@ def _turn(x: Any, turns: Array, position: int, direction: float) -> Any:
     return x * load(turns, 2 * position) + swap_pairs(x) * load(turns, 2 * position + 1) * direction
 
 
+@numba.njit(**INLINE)
+def _hold(qkv: Array, at: int, heads: int, turns: Array, position: int, room: Array, length: int) -> None:
+    """Put the turned key and the value that go with the query `at` into `room`."""
+    store(room, position, _turn(load(qkv, at + heads), turns, position, 1.0))
+    store(room, length + position, load(qkv, at + 2 * heads))
+
+
 @numba.njit(**HELPER)
 def _attend_rows(
     qkv: Array,
@@ -83,8 +90,7 @@ def _attend_rows(
             first = 0
             for i in range(length):
                 at = (row * length + i) * 3 * heads + head
-                store(room, i, _turn(load(qkv, at + heads), turns, i, 1.0))
-                store(room, length + i, load(qkv, at + 2 * heads))
+                _hold(qkv, at, heads, turns, i, room, length)
                 first = first if user[row, i] == user[row, first] else i
                 if i >= length - wanted:
                     query, size = _turn(load(qkv, at), turns, i, 1.0), i + 1 - first
@@ -113,8 +119,7 @@ def _gradient_rows(
             first = 0
             for i in range(length):
                 at = (row * length + i) * 3 * heads + head
-                store(room, i, _turn(load(qkv, at + heads), turns, i, 1.0))
-                store(room, length + i, load(qkv, at + 2 * heads))
+                _hold(qkv, at, heads, turns, i, room, length)
                 store(room, 2 * length + i, 0.0)
                 store(room, 3 * length + i, 0.0)
                 first = first if user[row, i] == user[row, first] else i
