@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks import catalogs, sampled
-from benchmarks.timing import ROOT, seconds_of
+from benchmarks.timing import ROOT, matmul_flops, seconds_of
 from distgrow.catalog import kernels
 from distgrow.catalog.team import Team
 from distgrow.catalog.tree import Tree
@@ -29,8 +28,10 @@ from distgrow.data.split import cases
 from distgrow.evaluation import metrics
 from distgrow.model.network import Network
 from distgrow.recommendation.ranking import Ranker
+from distgrow.run.checkpoint import State
 from distgrow.run.folder import Run
 from distgrow.training import defaults
+from distgrow.training.pace import Pace
 from distgrow.training.step import Stepper, precision_of
 
 BACKENDS = ("torch", "triton")
@@ -39,11 +40,8 @@ BACKENDS = ("torch", "triton")
 def roofline_shares(run: Run, team: Team, targets: int) -> dict[str, float]:
     """The least time that the card's measured rates allow for score and gradient, over the time taken."""
     device, tree, precision = team.device, run.tree, precision_of("auto", team.device)
-    square, block = torch.randn(4096, 4096, device=device).to(precision), torch.empty(1 << 27, device=device)
-    flops, bandwidth = (
-        2 * 4096**3 / seconds_of(lambda: square @ square, 0),
-        2 * block.nbytes / seconds_of(block.clone, 0),
-    )
+    flops, block = matmul_flops(device, precision, 4096), torch.empty(1 << 27, device=device)
+    bandwidth = 2 * block.nbytes / seconds_of(block.clone, 0)
     table = Network(run.settings, tree, team).table
     groups = tree.group[
         tree.paths(Batches(run.split.training(run.data), 1, targets, 0).batch(0).target)[1]
@@ -71,7 +69,7 @@ def against_dense(items: int, team: Team) -> dict[str, float]:
     counts = np.bincount(training.item, minlength=items)
 
     def rate(labels: np.ndarray, name: str) -> float:
-        chosen = replace(settings, train=replace(settings.train, kernels=name))
+        chosen = settings.updated({"train.kernels": name})
         tree = Tree.of(labels, counts, False)
         vectors = torch.zeros(len(tree.item) + tree.tops, 1)
         _, step, targets = catalogs.stepping(chosen, tree, vectors, training, team)
@@ -104,7 +102,7 @@ def race(run: Run, team: Team, epochs: float, points: int) -> dict[str, list[tup
             network.initialise(vectors)
         stepper = Stepper(network, deepspeed=False)
         return curve(
-            lambda n: stepper.step(batches.batch(n), min(1, (n + 1) / 20, (1 - n / steps) / 0.6)),
+            lambda n: stepper.step(batches.batch(n), Pace(State(step=n, planned=steps), patience=0).rate()),
             lambda: metrics.model_ranks(Ranker(network), histories, targets, drop_seen=True),
         )
 

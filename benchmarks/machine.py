@@ -9,16 +9,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.timing import command, finish, python, seconds_of
+from benchmarks.timing import command, finish, matmul_flops, python, seconds_of
 from distgrow.catalog.team import Team
 from distgrow.launch.launcher import launched
 from distgrow.run.folder import Run
 from distgrow.training.step import precision_of
-
-
-def matmul_flops(device: torch.device, precision: torch.dtype, size: int = 2048) -> float:
-    square = torch.randn(size, size, device=device).to(precision)
-    return 2 * size**3 / seconds_of(lambda: square @ square, 1)
 
 
 def measure() -> dict[str, Any]:

@@ -27,6 +27,11 @@ def seconds_of(call: Callable[[], Any], budget: float = 2.0, least: int = 3) -> 
     return statistics.median(times[1:])
 
 
+def matmul_flops(device: torch.device, precision: torch.dtype, size: int = 2048) -> float:
+    square = torch.randn(size, size, device=device).to(precision)
+    return 2 * size**3 / seconds_of(lambda: square @ square, 1)
+
+
 def python(*arguments: Any, **environment: str) -> subprocess.Popen[str]:
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(

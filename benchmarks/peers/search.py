@@ -115,18 +115,16 @@ def search_and_run(
     task_dir: Path,
     python: Path,
     results_dir: Path,
-    budget: Budget | None = None,
-    candidates: list[Settings] | None = None,
     long_run: bool = True,
 ) -> dict[str, Any] | None:
     """Search, then run the winner into `results_dir/<task>/<peer>.json` and return that result.
 
-    Any other module of this package can be the `peer`, given its `candidates`. Finished runs are reused.
+    Finished runs are reused.
     A task in `TUNED_ON` needs the task that it borrows its settings from in the same parent folder.
     """
     tuning_task = TUNED_ON.get(task_dir.name, task_dir.name)
-    budget = budget or (BUDGETS if peer in MODULES else BASELINE_BUDGETS)[tuning_task]
-    candidates = candidates or CANDIDATES[peer][tuning_task]
+    budget = (BUDGETS if peer in MODULES else BASELINE_BUDGETS)[tuning_task]
+    candidates = CANDIDATES[peer][tuning_task]
     settings = search(peer, task_dir.with_name(tuning_task), python, results_dir, budget, candidates)
     if not long_run:
         return None
