@@ -1,10 +1,9 @@
 """The strong baseline: distgrow's encoder and packed batches under a sampled softmax, in plain PyTorch.
 
 Negatives are shared by the batch and log-Q corrected, matrix products run in bf16 where that is fast, and
-the table takes sparse row-wise Adagrad steps.
+the table takes sparse row-wise Adagrad steps. On a GPU its step is a CUDA graph, as ours is.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from distgrow.config import ModelSettings
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.model.encoder import Encoder
+from distgrow.training.replay import Replay
 from distgrow.training.step import precision_of, reuse_memory
 
 DEFAULTS = {
@@ -51,53 +51,68 @@ class SampledSoftmax(nn.Module):
             0.05 * torch.randn(items, DIM, device=device),
             torch.zeros(items, device=device),
         )
-        self.optimizer = torch.optim.AdamW(self.parameters(), betas=(0.9, 0.98), fused=True)
         self.batches = Batches(training, HISTORY, settings["batch"], seed=0)
         counts = np.bincount(training.events(), minlength=items) + 1.0
         chance = counts ** settings["popularity"] / (counts ** settings["popularity"]).sum()
         self.bias = upload(np.float32(settings["prior"] * np.log(counts)), device)
         self.corrected = self.bias - upload(np.float32(np.log(chance * settings["negatives"])), device)
-        self.cumulative, self.rng = np.cumsum(chance)[:-1], np.random.default_rng(0)
+        self.cumulative = upload(np.cumsum(chance)[:-1], device)
+        self.slots, self.lr = (
+            torch.zeros(items, dtype=torch.int64, device=device),
+            torch.zeros((), device=device),
+        )
+        self.optimizer = torch.optim.AdamW(
+            self.parameters(), self.lr, betas=(0.9, 0.98), fused=True, capturable=device.type == "cuda"
+        )
+        self.replay = Replay(self._step, device)
 
     def step(self, progress: float) -> int:
         """One step, `progress` of the way through training. Returns its number of targets."""
-        batch, device = self.batches.batch(self.steps), self.device
-        negatives = np.searchsorted(self.cumulative, self.rng.random(self.settings["negatives"]))
-        named = np.concatenate([batch.item.ravel(), batch.target.ravel(), negatives])
-        rows, places = np.unique(named, return_inverse=True)
-        vectors, sizes = (
-            self.table[upload(rows, device)].requires_grad_(),
-            [batch.item.size] * 2 + [len(negatives)],
-        )
-        inputs, targets, others = vectors.index_select(0, upload(places, device)).split(sizes)
-        _, target_ids, other_ids = upload(named, device).split(sizes)
+        batch = self.batches.batch(self.steps)
+        self.steps += 1
+        rate = np.array([min(1, self.steps / 20, (1 - progress) / 0.6)], np.float32)
+        self.replay(rate, batch.pairs, batch.user, batch.weight > 0, batch.keys)
+        return batch.targets
+
+    def _distinct(self, named: Tensor) -> tuple[Tensor, Tensor, Tensor | slice]:
+        """Rows to fetch, each name's place among them, and where each row's whole gradient gathers."""
+        if self.device.type == "cpu":
+            rows, places = map(torch.from_numpy, np.unique(named.numpy(), return_inverse=True))
+            return rows, places, slice(None)
+        self.slots[named] = torch.arange(len(named), device=self.device)  # a graph needs fixed shapes
+        return named, (places := self.slots[named]), places
+
+    def _step(self, rate: Tensor, pairs: Tensor, user: Tensor, real: Tensor, keys: Tensor) -> Tensor:
+        device, settings = self.device, self.settings
+        uniform = torch.rand(settings["negatives"], dtype=torch.float64, device=device)
+        named = torch.cat([pairs.ravel(), torch.searchsorted(self.cumulative, uniform)])
+        (rows, places, gathered), sizes = self._distinct(named), [real.numel(), real.numel(), len(uniform)]
+        vectors = self.table[rows].requires_grad_()
+        inputs, targets, others = vectors.index_select(0, places).split(sizes)
+        _, of_targets, of_others = self.corrected[named].split(sizes)
         with torch.autocast(
             device.type, torch.bfloat16, enabled=precision_of("auto", device) == torch.bfloat16
         ):
-            user = self.query(
-                self.encoder(inputs.view(*batch.item.shape, -1), batch.user, batch.keys)
-            ).flatten(0, 1)
-            logits = F.linear(user, others, self.corrected[other_ids])
+            queries = self.query(self.encoder(inputs.view(*real.shape, -1), user, keys)).flatten(0, 1)
+            logits = F.linear(queries, others, of_others)
         # By way of the fused softmax, which is several times faster than `logsumexp`.
         lse = _LogSumExp.apply(logits)
-        own = (user * targets).sum(1) + self.corrected[target_ids]
-        (F.softplus(lse - own) * upload(batch.real.ravel(), device)).sum().backward()
-        self.steps += 1
-        rate = min(1, self.steps / 20, (1 - progress) / 0.6)
-        self.optimizer.param_groups[0]["lr"] = rate * self.settings["lr"]
+        loss = (F.softplus(lse - (queries * targets).sum(1) - of_targets) * real.ravel()).sum()
+        loss.backward()
+        self.lr.copy_(rate[0] * settings["lr"])
         self.optimizer.step()
         self.optimizer.zero_grad()
-        keep = math.exp(-rate * self.settings["decay"] / self.batches.steps_per_epoch)
-        step = RowStep(rate * self.settings["table_lr"], keep=keep, unit=1.0, floor=0.1)
-        with_torch.update(self.table, self.moment, rows, vectors.grad, step)
-        return batch.targets
+        keep = torch.exp(-rate * settings["decay"] / self.batches.steps_per_epoch)
+        step = RowStep(rate * settings["table_lr"], keep=keep, unit=1.0, floor=0.1)
+        with_torch.update(self.table, self.moment, rows, vectors.grad[gathered], step)
+        return loss.detach()
 
     @torch.inference_mode()
     def top(self, histories: Histories, k: int) -> np.ndarray:
         """Unseen items [histories, k], from a pass over the whole table."""
-        lists = []
-        for first in range(0, len(histories), 16):
-            chunk = histories[first : first + 16]
+        lists, users = [], 16 if self.device.type == "cpu" else 1024
+        for first in range(0, len(histories), users):
+            chunk = histories[first : first + users]
             items, real = chunk.latest(HISTORY)
             user = self.query(self.encoder(self.table[upload(items, self.device)], real, last=True)[:, 0])
             scores = torch.addmm(self.bias, user, self.table.T)

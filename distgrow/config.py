@@ -85,7 +85,7 @@ class TrainSettings:
         choices=("auto", "fp32", "bf16"), may_change=True,
     )  # fmt: skip
     kernels: str = setting(
-        "auto", "Kernels; auto is Numba on CPUs and torch on GPUs.",
+        "auto", "Kernels; auto is Numba on CPUs and Triton on GPUs, or torch for wide clusters.",
         choices=("auto", "torch", "triton"), may_change=True,
     )  # fmt: skip
 

@@ -80,16 +80,16 @@ class Dense:
         return fading_matrix(np.zeros(len(rows)), self.logits[rows].double().softmax(0))
 
     def loss(self, batch):
-        users = self.network.encoder(self.embed(batch.item), batch.user, batch.keys)[batch.real]
-        targets = batch.target[batch.real]
-        weights = batch.weight[batch.real].tolist()
+        real = batch.weight > 0
+        users = self.network.encoder(self.embed(batch.item), batch.user, batch.keys)[real]
+        targets, weights = batch.target[real], batch.weight[real].tolist()
         total = -sum(
             w * self.log_softmaxes(u, item) for w, u, item in zip(weights, users, targets, strict=True)
         )
         if not self.head:
             return total
         rows = self.tree.row[targets].astype(np.int64)
-        draws = self.head.fade(rows, batch.keys[batch.real])
+        draws = self.head.fade(rows, batch.keys[real])
         for weight, user, row, t, faded, anonymous in zip(weights, users, rows, *draws, strict=True):
             cluster = self.siblings(row)
             row, faded = row - cluster[0], faded - cluster[0]

@@ -10,6 +10,7 @@ import torch
 from benchmarks import catalogs, dense, gpu, sampled, targets
 from distgrow.catalog.team import Team
 from distgrow.data.histories import Histories
+from distgrow.run.checkpoint import read_state
 from distgrow.run.folder import Run
 from tests import reference
 
@@ -50,11 +51,11 @@ def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
     assert targets.sooner(result((5, 0.29)), peer) == 0
 
 
-def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained, monkeypatch):
-    monkeypatch.setattr(gpu, "BACKENDS", ("torch",))
-    figures = gpu.measure(Run(trained), Team(), items=2000, epochs=1, points=2)
-    assert figures["share_of_roofline"]["torch"] > 0 and figures["times_dense_scoring"]["torch"] > 0
-    assert all(len(curve) == 2 and curve[-1][1] > 0 for curve in figures["curves"].values())
+def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained):
+    assert set(gpu.targets_per_second(2000, Team(), ("torch",))) == {"dense", "torch"}
+    race = gpu.race(Run(trained), Team(), [{"negatives": 64, "batch": 500}])
+    assert race["baseline"][0]["steps"] < race["baseline"][-1]["steps"]
+    assert race["distgrow"]["ndcg"] == pytest.approx(read_state(Run(trained)).best["ndcg@10"], abs=0.05)
 
 
 def test_the_gpu_benchmark_needs_none_of_the_cluster_libraries():

@@ -6,10 +6,12 @@ import torch
 from distgrow.catalog.team import Team
 from distgrow.catalog.tree import Tree
 from distgrow.config import Settings
+from distgrow.data.arrays import offsets_of
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.fading.weights import has_negative
 from distgrow.model.network import Network
+from distgrow.training.step import Stepper
 
 ITEMS = 23
 # Each item's cluster at each level. Clusters are uneven, and one holds a single item.
@@ -42,6 +44,14 @@ def batches():
     return Batches(histories(), length=6, size=30, seed=0)
 
 
+def stepped(partition, changes, team=None, steps=2):
+    """The losses of some steps, and all weights after them."""
+    built = network(partition, changes, team)
+    stepper = Stepper(built, deepspeed=False)
+    losses = [stepper.step(batches().batch(step), 1 / (1 + step)).item() for step in range(steps)]
+    return losses, {name: x.cpu() for name, x in (built.sharded_state() | built.state_dict()).items()}
+
+
 def network(partition, changes, team=None):
     """With rows and μ far from their start, and the same whatever the team."""
     settings = Settings().updated(_SMALL).updated(changes)
@@ -56,6 +66,16 @@ def network(partition, changes, team=None):
     if "fading" in built.sharded_state():
         built.sharded_state()["fading"].add_(rows[:, 0])
     return built
+
+
+def scoring(rng, sizes, count, dim, precision):
+    """For groups of these sizes: queries' groups and skipped rows, then rows, biases, queries and scales."""
+    group = rng.integers(0, len(sizes), count)
+    start, size = offsets_of(sizes)[group], sizes[group]
+    skip = np.where((size > 1) & (rng.random(count) < 0.5), start + rng.integers(0, size), -1)
+    shapes = (sizes.sum(), dim), (sizes.sum(),), (count, dim), (count,)
+    weight, bias, queries, scale = (torch.from_numpy(rng.normal(size=shape)).float() for shape in shapes)
+    return group, skip, weight, bias, (queries * 2 / dim**0.5).to(precision), scale
 
 
 def table_gradients(built):

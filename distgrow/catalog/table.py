@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,18 +20,26 @@ from torch import Tensor
 from distgrow.catalog import kernels
 from distgrow.catalog.blocks import MASKED, Blocks
 from distgrow.catalog.kernels import Request, RowStep, Shard, Touched
-from distgrow.catalog.team import Route, Team, upload
+from distgrow.catalog.team import Index, Route, Team, upload
 from distgrow.catalog.tree import Tree
 from distgrow.data.arrays import containing, distinct, offsets_of, owners
 
 INITIAL_SCALE = 0.05
 
 
+class Placed(NamedTuple):
+    """Where items lie in the tree."""
+
+    top: Index  # [...]
+    rows: Index  # [..., depth] from the top cluster down
+    groups: Index  # [..., depth] of those rows
+    bias: Index  # [...] summed over those rows
+
+
 @dataclass
 class _Scored:
     route: Route
     request: Request
-    blocks: Blocks
     lse: Tensor  # over this shard's rows, of the queries that arrived
     answers: Tensor  # the log-sum-exps of this worker's own queries; a leaf, which collects their gradient
 
@@ -51,14 +59,13 @@ class _ThroughQueries(torch.autograd.Function):
 
 
 class Table:
-    def __init__(self, tree: Tree, dim: int, bias: np.ndarray, team: Team, kernel: str = "auto") -> None:
+    def __init__(self, tree: Tree, dim: int, bias: np.ndarray, team: Team, kernel: str) -> None:
         self.tree, self.team, self.dim, self.device = tree, team, dim, team.device
+        self.bias, self.kernel = bias, kernel
         self.cuts = tree.cuts(team.size)
         self.low, self.high = (int(cut) for cut in self.cuts[team.rank : team.rank + 2])
         # The workers that hold parts of one cluster.
         self.span = team if tree.rank == 1 else Team(team.device)
-        load = np.add.reduceat(tree.count, tree.start[:-1]) + 1
-        self.kernel = kernels.choose(kernel, team.device, float(np.average(tree.size, weights=load)))
         rows = max(1, self.high - self.low)  # padding needs a row to point at, even in an empty shard
         weight, moment = _zeros(rows, dim, self.device), torch.zeros(rows, device=self.device)
         self.shard = Shard(weight, upload(np.resize(bias[self.low : self.high], rows), self.device), moment)
@@ -80,17 +87,24 @@ class Table:
         rows = self.high - self.low
         return {"weight": self.shard.weight[:rows], "moment": self.shard.moment[:rows]}
 
-    def route(self, groups: np.ndarray, *details: np.ndarray) -> Route:
+    def place(self, items: Index) -> Placed:
+        top, rows = self.tree.paths(items)
+        return Placed(top, rows, self.tree.group[rows], np.einsum("...l->...", self.bias[rows]))
+
+    def route(self, groups: Index, *details: Index) -> Route:
         """To whoever holds rows of each group."""
-        owner = None if self.span.size > 1 else containing(self.cuts, self.tree.start[groups])
+        owner = None if self.span.size == self.team.size else containing(self.cuts, self.tree.start[groups])
         return Route(self.team, owner, np.stack([groups, *details], axis=1))
 
-    def blocks(self, groups: np.ndarray) -> Blocks:
-        """This shard's part of each query's group, in the shard's own row numbers."""
+    def held(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """This shard's part of each group: its first row, in the shard's own numbers, and its size."""
         start, stop = (self.tree.start[at].clip(self.low, self.high) for at in (groups, groups + 1))
-        return Blocks.of(start - self.low, stop - start)
+        return start - self.low, stop - start
 
-    def lookup(self, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    def blocks(self, groups: np.ndarray) -> Blocks:
+        return Blocks.of(*self.held(groups))
+
+    def lookup(self, rows: Index) -> tuple[Tensor, Index]:
         """Vectors, and where each of `rows` is among them. A row travels once however often it is named."""
         if self.team.size == 1 and not torch.is_grad_enabled():
             return self.shard.weight, rows
@@ -98,40 +112,57 @@ class Table:
         places = np.empty_like(order)
         places[order] = owners(repeats)
         route = Route(self.team, containing(self.cuts, wanted), wanted[:, None])
+        return self._fetch(route), places.reshape(rows.shape)
+
+    def _fetch(self, route: Route) -> Tensor:
         held = self.shard.weight.index_select(0, upload(route.keys[:, 0] - self.low, self.device))
         vectors = route.answer(held)[0]
         if torch.is_grad_enabled():
             self._lookups.append((route, vectors.requires_grad_()))
-        return vectors, places.reshape(rows.shape)
+        return vectors
 
-    def log_partition(self, queries: Tensor, groups: np.ndarray, skip: np.ndarray) -> Tensor:
+    def log_partition(self, queries: Tensor, groups: Index, skip: Index) -> Tensor:
         """log Σ exp(query·row + bias) over each query's group, without its row `skip`. Once a step."""
         route = self.route(groups, skip)
         kind = self.device.type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
         arrived = route.ask(queries.detach().to(precision)).contiguous()
         request = Request(arrived, route.keys[:, 1] - self.low)
-        blocks, number = self.blocks(route.keys[:, 0]).slabs(self._slab)
-        score = kernels.load(self.kernel).score
-        lse, mean = score(self.shard, request, blocks[number == 0])
-        for slab in range(1, number.max(initial=0) + 1):
-            more_lse, more_mean = score(self.shard, request, blocks[number == slab])
-            mean.lerp_(more_mean, torch.sigmoid(more_lse - lse)[:, None])
-            lse = torch.logaddexp(lse, more_lse).clamp_min_(MASKED)
+        lse, mean = self._score(arrived, route.keys[:, 0], request.skip)
         answers = route.answer(lse).detach().requires_grad_()
-        self._scored = _Scored(route, request, blocks, lse, answers)
+        self._scored = _Scored(route, request, lse, answers)
         parts = _ThroughQueries.apply(queries, answers, route.answer(mean))
         return parts[0] if len(parts) == 1 else parts.logsumexp(0)
 
-    def _gathered(self) -> Touched:
-        """After a backward pass: bring every gradient to the shard that it concerns."""
+    def _score(self, queries: Tensor, groups: Index, skip: Index) -> tuple[Tensor, Tensor]:
+        self._slabs, number = self.blocks(groups).slabs(self._slab)
+        score, request = kernels.load(self.kernel).score, Request(queries, skip)
+        lse, mean = score(self.shard, request, self._slabs[number == 0])
+        for slab in range(1, number.max(initial=0) + 1):
+            more_lse, more_mean = score(self.shard, request, self._slabs[number == slab])
+            mean.lerp_(more_mean, torch.sigmoid(more_lse - lse)[:, None])
+            lse = torch.logaddexp(lse, more_lse).clamp_min_(MASKED)
+        return lse, mean
+
+    def _returned(self) -> tuple[_Scored, Tensor, list[tuple[Index, Tensor]]]:
+        """After a backward pass, bring every gradient to the shard that it concerns.
+
+        Returns the scoring, the gradient of its log-sum-exps, and each look-up's rows and gradients.
+        """
         scored, lookups, self._scored, self._lookups = self._scored, self._lookups, None, []
         assert scored is not None
         scale = scored.route.send(gradient_of(scored.answers)).contiguous()
-        looked_up = np.concatenate([route.keys[:, 0] for route, _ in lookups]) - self.low
-        direct = torch.cat([route.ask(gradient_of(vectors)) for route, vectors in lookups])
+        return (
+            scored,
+            scale,
+            [(route.keys[:, 0] - self.low, route.ask(gradient_of(x))) for route, x in lookups],
+        )
+
+    def _gathered(self) -> Touched:
+        scored, scale, lookups = self._returned()
+        looked_up, direct = np.concatenate([rows for rows, _ in lookups]), torch.cat([x for _, x in lookups])
         rows, order, _ = distinct(looked_up)
-        blocks = scored.blocks.covering(rows)
+        blocks = self._slabs.covering(rows)
         return Touched(scored.request, blocks, scored.lse, scale, looked_up[order], order, direct)
 
     def gradients(

@@ -16,12 +16,20 @@ from distgrow.data.arrays import stable_order
 
 CPU = torch.device("cpu")
 _STRETCH = 1024
+Index = Any  # a NumPy array, or in a step that is planned on the device a tensor there
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A host array on a device. The copy to a GPU is from pinned memory, so the host does not wait for it."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def pinned(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).pin_memory()
+
+
+def upload(array: Index, device: torch.device) -> Tensor:
+    """An array on a device. The copy to a GPU is from pinned memory, so the host does not wait for it."""
+    if isinstance(array, Tensor):
+        return array.contiguous()
+    if device.type == "cuda":
+        return pinned(array).to(device, non_blocking=True)
+    return torch.from_numpy(np.ascontiguousarray(array))
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ class Route:
     With no `owner`, every request goes to every worker and gets an answer from each.
     """
 
-    def __init__(self, team: Team, owner: np.ndarray | None, keys: np.ndarray) -> None:
+    def __init__(self, team: Team, owner: np.ndarray | None, keys: Index) -> None:
         self._team, self.keys = team, keys
         self._shape = (team.size if owner is None else 1, len(keys))
         if team.size == 1:

@@ -78,6 +78,11 @@ class Tree:
         return np.diff(self.start)
 
     @cached_property
+    def events(self) -> np.ndarray:
+        """[groups] training events at or below a group."""
+        return np.add.reduceat(self.count, self.start[:-1])
+
+    @cached_property
     def widest(self) -> int:
         return int(self.size.max())
 

@@ -6,6 +6,7 @@ history, and a row may hold several users. A batch is a function of the seed and
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +17,21 @@ from distgrow.data.histories import Histories
 
 @dataclass(frozen=True)
 class Batch:
-    """One worker's rows of a global batch. Arrays are [rows, length]."""
+    """One worker's rows of a global batch. Arrays are [rows, length], on the host or on a device."""
 
-    item: np.ndarray
-    target: np.ndarray
-    user: np.ndarray  # attention stays within a run of equal values
-    real: np.ndarray  # false for the filler at an epoch's end
-    weight: np.ndarray  # of each target in the loss; zero for filler
-    keys: np.ndarray  # of each target's random draws
+    pairs: Any  # [2, rows, length] each event's item, and the next, which is its target
+    user: Any  # attention stays within a run of equal values
+    weight: Any  # of each target in the loss; zero for the filler at an epoch's end
+    keys: Any  # of each target's random draws
     targets: int  # real ones, over all workers
+
+    @property
+    def item(self) -> Any:
+        return self.pairs[0]
+
+    @property
+    def target(self) -> Any:
+        return self.pairs[1]
 
 
 RECENT, FADE = 10, 0.5
@@ -69,6 +76,6 @@ class Batches:
         places = np.where(real, places, rows[0] * self._length)
         user = containing(self._line, places)
         event = self._users.start[user] + places - self._line[user]
-        keys = noise.mix(noise.mix(places, self._seed), step)
+        keys = noise.mix(noise.mix(places, self._seed), step).view(np.int64)
         weight = (real * _recency(self._users.stop[user] - 2 - event) / self._mean_weight).astype(np.float32)
-        return Batch(self._users.item[event], self._users.item[event + 1], user, real, weight, keys, targets)
+        return Batch(self._users.item[np.stack([event, event + 1])], user, weight, keys, targets)

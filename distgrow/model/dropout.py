@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distgrow.data import noise
+from distgrow.catalog.team import Index
 
-_MASKS = 4096
+_BITS = 12  # of a mask's number
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
 class Masks:
     pool: Tensor  # [masks, dim]
-    chosen: np.ndarray  # [positions]
+    chosen: Index  # [positions]
 
 
 class KeyedDropout(nn.Module):
@@ -25,9 +25,10 @@ class KeyedDropout(nn.Module):
     def __init__(self, rate: float, dim: int) -> None:
         super().__init__()
         self.rate = rate
-        self.register_buffer("pool", (torch.rand(_MASKS, dim) >= rate) / (1 - rate), persistent=False)
+        self.register_buffer("pool", (torch.rand(2**_BITS, dim) >= rate) / (1 - rate), persistent=False)
 
-    def masks(self, keys: np.ndarray | None, site: int) -> Masks | None:
+    def masks(self, keys: Index | None, site: int) -> Masks | None:
         if keys is None or not self.rate:
             return None
-        return Masks(self.pool, (noise.mix(keys.ravel(), 100 + site) % np.uint64(_MASKS)).astype(np.int64))
+        # Multiply-shift hashing, with an odd factor for each site.
+        return Masks(self.pool, keys.ravel() * (pow(_GOLDEN, site + 1, 2**63)) >> 64 - _BITS & 2**_BITS - 1)

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distgrow.catalog import kernels
 from distgrow.catalog.kernels import RowStep
 from distgrow.catalog.table import INITIAL_SCALE, Table
-from distgrow.catalog.team import Team, upload
+from distgrow.catalog.team import Index, Team, upload
 from distgrow.catalog.topk import Search, top_k
 from distgrow.catalog.tree import Tree
 from distgrow.config import Settings, chosen
@@ -26,6 +27,14 @@ from distgrow.model.ratio import RatioHead
 
 START_SCALE = 1.5  # the length of an item's starting vector
 _ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
+
+
+def _table_for(kernel: str) -> type[Table]:
+    if kernel != "triton":
+        return Table
+    from distgrow.catalog.device_table import DeviceTable
+
+    return DeviceTable
 
 
 class Network(nn.Module):
@@ -40,9 +49,9 @@ class Network(nn.Module):
         self.levels = tree.depth - ratio  # of the table, that are a softmax
         # Softmax levels start out as popularity, so the embeddings need only learn what departs from it.
         self.bias = np.log1p(tree.count) * (tree.level[tree.group] < self.levels)
-        self.table = Table(tree, dim, self.bias, team, settings.train.kernels)
-        events = np.add.reduceat(tree.count, tree.start[:-1])[tree.top_groups]
-        self.register_buffer("top_bias", torch.from_numpy(np.log1p(events)), persistent=False)
+        kernel = kernels.choose(settings.train.kernels, team.device, tree)
+        self.table = _table_for(kernel)(tree, dim, self.bias, team, kernel)
+        self.register_buffer("top_bias", torch.from_numpy(np.log1p(tree.events[tree.top_groups])), False)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.top = nn.Parameter(torch.randn(tree.tops, dim) * INITIAL_SCALE)
@@ -63,15 +72,22 @@ class Network(nn.Module):
         self.table.initialise(self.settings.seed, lambda stretch: vectors[stretch].float() @ turn)
         self.top.add_((vectors[rows:].float() @ turn).to(self.team.device))
 
+    @property
+    def replayable(self) -> bool:
+        """Whether a step can run on the device alone. Routing and the fading's draws need the host."""
+        return self.table.kernel == "triton" and self.team.size == 1 and self.ratio is None
+
     def sharded_state(self) -> dict[str, Tensor]:
         return self.table.state() | (self.ratio.replacement.state() if self.ratio else {})
 
     def step_table(self, step: RowStep) -> None:
         (self.ratio.replacement if self.ratio else self.table).step(step)
 
-    def _embed(self, top: np.ndarray, vectors: Tensor, places: np.ndarray) -> Tensor:
+    def _embed(self, top: Index, vectors: Tensor, places: Index) -> Tensor:
         """An item's input is its own row plus those of its clusters."""
-        x = self.encoder.kernels.path_sums(self.top, top.ravel(), vectors, places.reshape(top.size, -1))
+        x = self.encoder.kernels.path_sums(
+            self.top, top.ravel(), vectors, places.reshape(-1, self.tree.depth)
+        )
         return x.view(*top.shape, -1)
 
     def _ask(self, user: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +101,7 @@ class Network(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """The loss, summed over this worker's targets."""
         device, tree, levels = self.team.device, self.tree, self.levels
-        top, rows = tree.paths(np.stack([batch.item, batch.target]))
+        top, rows, groups, bias = self.table.place(batch.pairs)
         vectors, places = self.table.lookup(rows)
         user = self.encoder(self._embed(top[0], vectors, places[0]), batch.user, batch.keys).flatten(0, 1)
         logits, queries = self._ask(user)
@@ -94,14 +110,15 @@ class Network(nn.Module):
         rows, places = rows[1].reshape(-1, tree.depth), places[1].reshape(-1, tree.depth)
         if levels:
             own = self.encoder.kernels.path_logits(queries, vectors, places[:, :levels])
-            loss = loss - own - upload(self.bias[rows].sum(1), device)
-        skip = np.full(rows.shape, -1)
+            loss = loss - own - upload(bias[1].ravel(), device)
+        skip = 0 * rows - 1
         if self.ratio:
             target = vectors.index_select(0, upload(places[:, -1], device))
             query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, batch.keys.ravel())
             queries = torch.cat([queries.float(), query[:, None]], 1)
-        groups = tree.group[rows].ravel()
-        lse = self.table.log_partition(queries.flatten(0, 1), groups, skip.ravel()).view(rows.shape)
+        lse = self.table.log_partition(queries.flatten(0, 1), groups[1].ravel(), skip.ravel()).view(
+            rows.shape
+        )
         loss = loss + lse[:, :levels].sum(1)
         if self.ratio:
             loss = loss + entropy(lse[:, -1])

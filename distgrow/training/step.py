@@ -3,7 +3,9 @@
 import ctypes
 import math
 import platform
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from distgrow.catalog.kernels import RowStep
 from distgrow.data.batches import Batch
 from distgrow.model.network import Network
 from distgrow.training.optimizer import DenseOptimizer
+from distgrow.training.replay import Replay
 
 # Of a row's squared gradients. Without it, a rare item's first faint push would move it by a whole step.
 MOMENT_FLOOR = 0.1
@@ -43,31 +46,41 @@ class Stepper:
         self._precision = precision_of(self._settings.precision, network.team.device)
         self.optimizer = DenseOptimizer(network)
         self._events = max(1.0, float(network.tree.count[network.tree.row].sum()))
-        self._engine = None
+        self._engine, self._replay = None, Replay(self._step_on_device, network.team.device)
         if deepspeed:
             from distgrow.training.engine import deepspeed_engine
 
             self._engine = deepspeed_engine(network, self.optimizer, network.team)
 
-    def backward(self, batch: Batch) -> tuple[Tensor, float]:
-        """Leave the mean loss's gradient in the dense part. Returns this worker's summed loss, and the
-        factor that turns the table's gradient into that of the loss summed over all workers."""
-        team = self.network.team
-        with torch.autocast(team.device.type, torch.bfloat16, enabled=self._precision == torch.bfloat16):
+    def backward(self, batch: Batch, unit: Any) -> Tensor:
+        """Leave the gradient of this worker's summed loss over `unit`, and return that sum."""
+        kind = self.network.team.device.type
+        with torch.autocast(kind, torch.bfloat16, enabled=self._precision == torch.bfloat16):
             loss = self.network(batch)
-        unit = batch.targets / team.size
         if self._engine is None:
             (loss / unit).backward()
         else:
             self._engine.backward(loss / unit)
-        return loss.detach(), unit
+        return loss.detach()
 
     def step(self, batch: Batch, rate: float) -> Tensor:
         """Train on a batch at `rate` times the peak learning rates."""
-        loss, unit = self.backward(batch)
-        self.optimizer.lr, table_lr = rate * self._settings.lr, rate * self._settings.table_lr
+        keep = math.exp(-rate * self._settings.table_decay * batch.targets / self._events)
+        # The engine averages over the workers, so this unit leaves the gradient of the mean loss.
+        numbers = rate, keep, batch.targets / self.network.team.size
+        if not self.network.replayable:
+            return self._step(batch, *numbers)
+        return self._replay(np.array(numbers, np.float32), batch.pairs, batch.user, batch.weight, batch.keys)
+
+    def _step(self, batch: Batch, rate: Any, keep: Any, unit: Any) -> Tensor:
+        loss = self.backward(batch, unit)
+        self.optimizer.lr = rate * self._settings.lr
         (self._engine or self.optimizer).step()
         self.optimizer.zero_grad()
-        keep = math.exp(-rate * self._settings.table_decay * batch.targets / self._events)
-        self.network.step_table(RowStep(table_lr, keep, unit, MOMENT_FLOOR))
+        self.network.step_table(RowStep(rate * self._settings.table_lr, keep, unit, MOMENT_FLOOR))
         return loss
+
+    def _step_on_device(
+        self, numbers: Tensor, pairs: Tensor, user: Tensor, weight: Tensor, keys: Tensor
+    ) -> Tensor:
+        return self._step(Batch(pairs, user, weight, keys, weight.numel()), *numbers)

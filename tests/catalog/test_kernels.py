@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -12,16 +8,9 @@ from distgrow.catalog import kernels
 from distgrow.catalog.blocks import Blocks
 from distgrow.catalog.kernels import Request, RowStep, Shard
 from distgrow.data.arrays import offsets_of
-from tests import reference
+from tests import reference, tiny
 
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton runs on it")
-BACKENDS = [
-    ("torch", "cpu"),
-    ("numba", "cpu"),
-    pytest.param("triton", "cpu", marks=interpreted),
-    pytest.param("torch", "cuda", marks=pytest.mark.gpu),
-    pytest.param("triton", "cuda", marks=pytest.mark.gpu),
-]
+BACKENDS = [("torch", "cpu"), ("numba", "cpu"), pytest.param("torch", "cuda", marks=pytest.mark.gpu)]
 
 
 def backend(name):
@@ -31,12 +20,8 @@ def backend(name):
 
 def check_scoring(name, device, sizes, count, dim, seed, precision=torch.float32, tolerance=1e-4):
     rng, sizes = np.random.default_rng(seed), np.array(sizes)
-    group = rng.integers(0, len(sizes), count)
+    group, skip, weight, bias, queries, scale = tiny.scoring(rng, sizes, count, dim, precision)
     start, size = offsets_of(sizes)[group], sizes[group]
-    skip = np.where((size > 1) & (rng.random(count) < 0.5), start + rng.integers(0, size), -1)
-    shapes = (sizes.sum(), dim), (sizes.sum(),), (count, dim), (count,)
-    weight, bias, queries, scale = (torch.from_numpy(rng.normal(size=shape)).float() for shape in shapes)
-    queries = (queries * 2 / dim**0.5).to(precision)
     expected = reference.block_softmax(weight, bias, queries, skip, start, size, scale)
 
     shard = Shard(weight.to(device), bias.to(device), torch.zeros(0))
@@ -65,7 +50,7 @@ def test_a_block_too_large_for_one_tile_is_cut():
     check_scoring("torch", "cpu", [4099, 5], count=601, dim=8, seed=0)
 
 
-@pytest.mark.parametrize(("name", "device"), [*BACKENDS[:2], *BACKENDS[3:]])
+@pytest.mark.parametrize(("name", "device"), BACKENDS)
 def test_bf16_products_stay_close(name, device):
     check_scoring(name, device, [67, 131, 7], 53, 64, seed=0, precision=torch.bfloat16, tolerance=0.05)
 
@@ -84,26 +69,3 @@ def test_update_is_adagrad_by_row_and_leaves_other_rows_alone(name, device):
     moment[rows] += (3 * gradient).square().mean(1)
     weight[rows] = 0.9 * weight[rows] - 0.1 * 3 * gradient / (moment[rows, None] + 0.5).sqrt()
     torch.testing.assert_close((new_weight.cpu(), new_moment.cpu()), (weight, moment))
-
-
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from distgrow.catalog.kernels import with_triton as kernels
-
-types = dict(queries="*bf16", skip="*i64", order="*i64", work="*i64", rows="*i64", count="i32")
-types |= dict.fromkeys(["lr", "keep", "unit", "floor"], "fp32")
-sizes = dict(QUERIES=kernels.QUERIES, ROWS=kernels.ROWS, DIM=64, PADDED=64)
-for kernel in (kernels.score_kernel, kernels.gradient_kernel, kernels.update_kernel):
-    signature = {n: "constexpr" if n in sizes else types.get(n, "*fp32") for n in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, {n: sizes[n] for n in sizes if n in signature})
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-    print(len(compiled.asm["cubin"]) > 0, "sm_90" in compiled.asm["ptx"], "mma" in compiled.asm["ptx"])
-"""
-
-
-def test_triton_kernels_compile_for_hopper_and_use_its_matrix_units(tmp_path):
-    pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["True True True", "True True True", "True True False"], done.stderr

@@ -87,13 +87,12 @@ def test_every_event_but_the_first_is_a_target_once_an_epoch(lengths, length, si
     for step in range(batches.steps_per_epoch, 2 * batches.steps_per_epoch):
         shares = [batches.batch(step, worker, workers) for worker in range(workers)]
         assert all((share.target == share.item + 1).all() for share in shares)
-        assert sum(share.real.sum() for share in shares) == shares[0].targets
-        assert all(((share.weight > 0) == share.real).all() for share in shares)
-        targets += [target for share in shares for target in share.target[share.real]]
+        assert sum(np.count_nonzero(share.weight) for share in shares) == shares[0].targets
+        targets += [target for share in shares for target in share.target[share.weight > 0]]
     assert sorted(targets) == sorted(set(histories.item) - set(histories.start))
 
 
 def test_later_targets_weigh_more_and_the_mean_weight_is_one():
     batch = Batches(Histories.packed(np.arange(31, dtype=np.int32), np.array([31])), 40, 40, seed=0).batch(0)
-    weights = batch.weight[batch.real]
+    weights = batch.weight[batch.weight > 0]
     assert weights.mean() == pytest.approx(1) and weights[-1] / weights[-11] == pytest.approx(2**0.5)

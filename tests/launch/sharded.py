@@ -11,21 +11,27 @@ from distgrow.training.step import Stepper
 from tests import tiny
 
 CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS, ["mail", "gloo"]))
+CASES += itertools.product(["rank 1", "rank 2", "nested"], ["consistent", "adaptive"], ["triton"])
 
 
 def measure(run, team):
     """For every head and partition: gradients of one batch, then top-k and metrics after three steps."""
-    teams = {"mail": team, "gloo": dataclasses.replace(team, mail=None)}
-    return {", ".join(case): _measure(*case[:2], teams[case[2]]) for case in CASES}
+    teams = {"mail": team, "gloo": dataclasses.replace(team, mail=None), "triton": team}
+    return {", ".join(case): _measure(*case, teams[case[2]]) for case in CASES}
 
 
-def _measure(partition, head, team):
-    network = tiny.network(partition, tiny.HEADS[head], team)
+def _measure(partition, head, way, team):
+    changes = tiny.HEADS[head] | {"train.kernels": "auto" if team.device.type == "cpu" else "torch"}
+    network = tiny.network(partition, changes, team)
     stepper, batches = Stepper(network, deepspeed=team.size > 1), tiny.batches()
-    loss, unit = stepper.backward(batches.batch(0, team.rank, team.size))
+    unit = batches.batch(0).targets / team.size
+    loss = stepper.backward(batches.batch(0, team.rank, team.size), unit)
     weight, logits = (team.sum(gradient * unit) for gradient in tiny.table_gradients(network))
     dense = torch.cat([parameter.grad.flatten() for parameter in network.parameters()])
     stepper.optimizer.zero_grad()
+    if way == "triton":  # its gradients exist only inside its step
+        network = tiny.network(partition, changes | {"train.kernels": way}, team)
+        stepper = Stepper(network, deepspeed=team.size > 1)
     losses = [
         team.sum(stepper.step(batches.batch(step, team.rank, team.size), 0.3)).item() for step in range(3)
     ]

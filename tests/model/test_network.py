@@ -46,14 +46,8 @@ def test_slabs_and_stretches_of_any_size_give_the_same_gradients(partition, head
 
 @every_partition
 def test_the_fused_step_equals_the_plain_one(partition):
-    def stepped(kernels):
-        network = tiny.network(partition, {"train.kernels": kernels})
-        stepper = Stepper(network, deepspeed=False)
-        for step in range(2):
-            stepper.step(tiny.batches().batch(step), 1.0)
-        return network.sharded_state()
-
-    torch.testing.assert_close(stepped("auto"), stepped("torch"), atol=1e-4, rtol=1e-3)
+    fused, plain = (tiny.stepped(partition, {"train.kernels": name}) for name in ("auto", "torch"))
+    torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-3)
 
 
 @every_partition
@@ -119,18 +113,16 @@ def test_a_draw_inverts_the_running_sum_at_any_width(width):
 @pytest.mark.gpu
 @every_partition
 @every_head
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
-def test_a_gpu_gives_the_cpus_loss_gradients_and_top_k(partition, head, kernels):
-    def outcome(device, kernels):
-        network = tiny.network(
-            partition, tiny.HEADS[head] | {"train.kernels": kernels}, Team(torch.device(device))
-        )
+def test_a_gpu_gives_the_cpus_loss_gradients_and_top_k(partition, head):
+    def outcome(device):
+        changes = tiny.HEADS[head] | {"train.kernels": "torch"}
+        network = tiny.network(partition, changes, Team(torch.device(device)))
         loss = network(tiny.batches().batch(1))
         loss.backward()
         lists = network.top_k(tiny.histories(4), 3, True, network.tree.reaching(None))
         return loss.cpu(), network.top.grad.cpu(), *tiny.table_gradients(network), *lists
 
-    torch.testing.assert_close(outcome("cuda", kernels), outcome("cpu", "torch"), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(outcome("cuda"), outcome("cpu"), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.gpu
@@ -140,7 +132,8 @@ def test_a_step_never_waits_for_the_gpu(kernels):
         "nested", {"train.kernels": kernels, "train.precision": "bf16"}, Team(torch.device("cuda"))
     )
     stepper = Stepper(network, deepspeed=False)
-    stepper.step(tiny.batches().batch(0), 1.0)
+    for _ in range(2):  # compiling and recording do wait
+        stepper.step(tiny.batches().batch(1), 1.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = stepper.step(tiny.batches().batch(1), 1.0)

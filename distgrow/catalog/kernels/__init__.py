@@ -1,4 +1,4 @@
-"""The three operations on a shard's rows, each for torch, Numba and Triton.
+"""The three operations on a shard's rows, each for torch and Numba. Triton has the last two in one.
 
 With p = softmax(queries·weightᵀ + bias) over a block's rows, less the row that a query skips (−1 for none):
 
@@ -10,13 +10,14 @@ With p = softmax(queries·weightᵀ + bias) over a block's rows, less the row th
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distgrow.catalog.blocks import Blocks
+from distgrow.catalog.tree import Tree
 
 # Beyond this many rows for each query, the matrix units repay the padding that they need.
 NARROW = 1024
@@ -50,11 +51,14 @@ class Touched:
 
 @dataclass(frozen=True)
 class RowStep:
-    """row ← keep·row − lr·g/√(moment + floor), where g = unit·gradient and moment += mean(g²)."""
+    """row ← keep·row − lr·g/√(moment + floor), where g = unit·gradient and moment += mean(g²).
 
-    lr: float
-    keep: float
-    unit: float
+    In a step that is replayed, the numbers that change are tensors.
+    """
+
+    lr: Any
+    keep: Any
+    unit: Any
     floor: float
 
 
@@ -70,11 +74,13 @@ class Kernels(Protocol):
     ) -> None: ...
 
 
-def choose(name: str, device: torch.device, width: float) -> str:
-    """Resolve `auto`, given the rows that a query meets on average."""
+def choose(name: str, device: torch.device, tree: Tree) -> str:
+    """Resolve `auto`, by the rows that a query meets on average."""
     if name != "auto":
         return name
-    return "numba" if device.type == "cpu" and width <= NARROW else "torch"
+    if np.average(tree.size, weights=tree.events + 1) > NARROW:
+        return "torch"
+    return "numba" if device.type == "cpu" else "triton"
 
 
 def load(name: str) -> Kernels:

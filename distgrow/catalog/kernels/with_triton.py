@@ -1,53 +1,111 @@
-"""The kernels in Triton. A block's logits live in registers and never reach the GPU's memory."""
+"""The kernels in Triton. A block's logits and its rows' gradient live in registers, and never reach memory.
 
-import numpy as np
+Their work is planned on the device, in tensors whose shapes do not depend on the batch's values.
+"""
+
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from distgrow.catalog.blocks import MASKED, Blocks
-from distgrow.catalog.kernels import Request, RowStep, Shard
-from distgrow.catalog.team import upload
-from distgrow.data.arrays import offsets_of, owners, ranges
+from distgrow.catalog.blocks import MASKED
+from distgrow.catalog.kernels import RowStep, Shard
 
-QUERIES, ROWS = 16, 64  # of a tile: a cluster meets few queries in a step, and 16 is the least for `tl.dot`
+# A cluster meets few queries in a step, and 16 is the least for `tl.dot`.
+SCORING = {"QUERIES": 16, "ROWS": 32, "num_warps": 1, "num_stages": 2}
+DESCENDING = {"QUERIES": 16, "ROWS": 32, "num_warps": 2, "num_stages": 1}
+_UPDATED_ROWS = 32
 _MASKED = tl.constexpr(MASKED)
 
 
-def _constants(dim: int) -> dict[str, int]:
-    return {"DIM": dim, "PADDED": max(16, triton.next_power_of_2(dim)), "ROWS": ROWS}
+@dataclass(frozen=True)
+class Plan:
+    """A program's work is a first row, a number of rows, a first place in `order` and a number of queries."""
+
+    order: Tensor  # [queries]
+    scoring: Tensor  # [programs, 4] a tile of a block's queries against all its rows
+    descending: Tensor  # [programs, 4] a tile of a block's rows against all its queries, so no atomics
+
+    @staticmethod
+    def of(block: Tensor, start: Tensor, size: Tensor, rows: int, widest: int) -> "Plan":
+        """Query q meets `size[block[q]]` rows from `start[block[q]]`. Lower blocks are begun first.
+
+        `rows` and `widest` bound the sum and the largest of `size`.
+        """
+        ordered, order = block.int().sort(stable=True)
+        most = min(len(start), len(block))
+        number = torch.diff(ordered, prepend=ordered[:1]).bool().cumsum(0)
+        edges = torch.searchsorted(number, torch.arange(most + 1, device=block.device))
+        first, count = edges[:-1], edges.diff()
+        asked = ordered[first.clamp_max(len(block) - 1)]
+        blocks = torch.stack([start[asked], size[asked] * count.bool(), first, count], 1)
+        queries, width = SCORING["QUERIES"], DESCENDING["ROWS"]
+        return Plan(
+            order,
+            _cut(blocks, 2, queries, most + len(block) // queries),
+            _cut(blocks, 0, width, min(most + rows // width, most * triton.cdiv(widest, width))),
+        )
 
 
-def _inputs(shard: Shard, request: Request, blocks: Blocks, work: list[np.ndarray]) -> tuple[Tensor, ...]:
-    arrays = (request.skip, blocks.order, np.stack(work, axis=1))
-    return shard.weight, shard.bias, request.queries, *(upload(a, shard.weight.device) for a in arrays)
+def _cut(blocks: Tensor, column: int, length: int, programs: int) -> Tensor:
+    """Cut the runs in two columns into pieces. Programs beyond the last piece get a length below one."""
+    pieces = (blocks[:, column + 1] + (length - 1)) // length
+    ends, program = pieces.cumsum(0), torch.arange(programs, device=blocks.device)
+    block = torch.searchsorted(ends[:-1], program, right=True)
+    work, done = blocks[block], (program - (ends - pieces)[block]) * length
+    work[:, column].add_(done)
+    work[:, column + 1].sub_(done)
+    return work
 
 
-def score(shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tensor]:
-    """One program for each tile of a block's queries; it walks over the block's rows."""
-    mean = shard.weight.new_zeros(request.queries.shape)
-    lse = mean.new_full((len(mean),), MASKED)
-    pieces = -(-blocks.count // QUERIES)
-    cut, done = blocks[owners(pieces)], ranges(np.zeros_like(pieces), pieces) * QUERIES
-    inputs = _inputs(shard, request, blocks, [cut.start, cut.size, cut.first + done, cut.count - done])
-    score_kernel[(len(cut),)](*inputs, lse, mean, QUERIES=QUERIES, **_constants(mean.shape[1]))
+def _widths(dim: int) -> dict[str, int]:
+    return {"DIM": dim, "PADDED": max(16, triton.next_power_of_2(dim))}
+
+
+def _fitted(tiling: dict[str, int], dim: int) -> dict[str, int]:
+    """Wider rows get more warps, so that a thread's share of a tile stays in its registers."""
+    warps = min(8, tiling["num_warps"] * triton.next_power_of_2(triton.cdiv(dim, 64)))
+    return tiling | _widths(dim) | {"num_warps": warps}
+
+
+def score(shard: Shard, queries: Tensor, skip: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    mean, lse = shard.weight.new_empty(queries.shape), shard.weight.new_empty(len(queries))
+    score_kernel[(len(plan.scoring),)](
+        shard.weight, shard.bias, queries, skip, plan.order, plan.scoring, lse, mean,
+        **_fitted(SCORING, mean.shape[1]),
+    )  # fmt: skip
     return lse, mean
 
 
-def gradient(shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale: Tensor) -> Tensor:
-    """One program for each tile of a block's rows; it walks over the block's queries, so needs no atomics."""
-    cut, _ = blocks.slabs(ROWS)
-    slots = offsets_of(cut.size)
-    result = shard.weight.new_empty(slots[-1], shard.weight.shape[1])
-    inputs = _inputs(shard, request, blocks, [cut.start, cut.size, cut.first, cut.count, slots[:-1]])
-    gradient_kernel[(len(cut),)](*inputs, lse, scale, result, QUERIES=QUERIES, **_constants(result.shape[1]))
-    return result
+def descend(
+    shard: Shard, queries: Tensor, skip: Tensor, plan: Plan, lse: Tensor, scale: Tensor,
+    slots: Tensor, direct: Tensor, rule: Tensor,
+) -> None:  # fmt: skip
+    """`gradient` and `update` in one pass. A row whose slot is not −1 adds that row of `direct`.
+
+    The slots of the rows that it updates go back to −1.
+    """
+    descend_kernel[(len(plan.descending),)](
+        shard.weight, shard.bias, queries, skip, plan.order, plan.descending, lse, scale,
+        shard.moment, slots, direct, rule, **_fitted(DESCENDING, queries.shape[1]),
+    )  # fmt: skip
 
 
-def update(weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, step: RowStep) -> None:
-    places, numbers = upload(rows, weight.device), (step.lr, step.keep, step.unit, step.floor)
-    grid = (triton.cdiv(len(rows), ROWS),)
-    update_kernel[grid](weight, moment, places, gradient, len(rows), *numbers, **_constants(weight.shape[1]))
+def update_rest(shard: Shard, rows: Tensor, slots: Tensor, direct: Tensor, rule: Tensor) -> None:
+    """Update those of `rows` that still have a slot, and take it away."""
+    update_kernel[(triton.cdiv(len(rows), _UPDATED_ROWS),)](
+        shard.weight, shard.moment, slots, direct, rule, rows, len(rows),
+        ROWS=_UPDATED_ROWS, **_widths(direct.shape[1]),
+    )  # fmt: skip
+
+
+def rule_of(step: RowStep, device: torch.device) -> Tensor:
+    numbers = step.lr, step.keep, step.unit, step.floor
+    return torch.stack(
+        [x if isinstance(x, Tensor) else torch.full((), float(x), device=device) for x in numbers]
+    )
 
 
 @triton.jit
@@ -56,7 +114,7 @@ def _vectors(
 ) -> tuple:
     """The addresses of some rows of a matrix, and their mask."""
     column = tl.arange(0, PADDED)[None, :]
-    return matrix + places[:, None] * DIM + column, real[:, None] & (column < DIM)
+    return matrix + places[:, None].to(tl.int64) * DIM + column, real[:, None] & (column < DIM)
 
 
 @triton.jit
@@ -68,11 +126,9 @@ def _load(
 
 
 @triton.jit
-def _logits(
-    q: tl.tensor, e: tl.tensor, bias: tl.tensor, row: tl.tensor, real: tl.tensor, skipped: tl.tensor
-) -> tl.tensor:
-    logits = tl.dot(q, tl.trans(e), input_precision="ieee") + tl.load(bias + row, real, other=0.0)[None, :]
-    return tl.where(real[None, :] & (row[None, :] != skipped[:, None]), logits, _MASKED)
+def _my_work(work: tl.tensor) -> tuple:
+    mine = work + tl.program_id(0) * 4
+    return tl.load(mine), tl.load(mine + 1).to(tl.int32), tl.load(mine + 2), tl.load(mine + 3).to(tl.int32)
 
 
 @triton.jit
@@ -81,64 +137,82 @@ def score_kernel(
     order: tl.tensor, work: tl.tensor, lse: tl.tensor, mean: tl.tensor,
     QUERIES: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    mine = work + tl.program_id(0) * 4
-    start, size, first, count = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
-    asked = tl.arange(0, QUERIES) < count
-    query = tl.load(order + first + tl.arange(0, QUERIES), asked, other=0)
-    q, skipped = _load(queries, query, asked, DIM, PADDED), tl.load(skip + query)
-    peak = tl.full((QUERIES,), _MASKED, tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    weighted = tl.zeros((QUERIES, PADDED), tl.float32)
-    for done in range(0, size, ROWS):
-        row = start + done + tl.arange(0, ROWS)
-        real = row < start + size
-        e = _load(weight, row, real, DIM, PADDED).to(q.dtype)
-        logits = _logits(q, e, bias, row, real, skipped)
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        p, shrink = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
-        total = total * shrink + tl.sum(p, 1)
-        weighted = weighted * shrink[:, None] + tl.dot(p.to(q.dtype), e, input_precision="ieee")
-        peak = higher
-    tl.store(lse + query, peak + tl.log(total), asked)
-    address, mask = _vectors(mean, query, asked, DIM, PADDED)
-    tl.store(address, weighted / total[:, None], mask)
+    start, size, first, count = _my_work(work)
+    if count > 0:
+        asked = tl.arange(0, QUERIES) < count
+        query = tl.load(order + first + tl.arange(0, QUERIES), asked, other=0)
+        q = _load(queries, query, asked, DIM, PADDED)
+        skipped = (tl.load(skip + query) - start).to(tl.int32)
+        peak = tl.full((QUERIES,), _MASKED, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        weighted = tl.zeros((QUERIES, PADDED), tl.float32)
+        for done in range(0, size, ROWS):
+            column = done + tl.arange(0, ROWS)
+            e = _load(weight + start * DIM, column, column < size, DIM, PADDED).to(q.dtype)
+            logits = tl.dot(q, tl.trans(e), input_precision="ieee")
+            logits += tl.load(bias + start + column, column < size, other=_MASKED)[None, :]
+            logits = tl.where(column[None, :] != skipped[:, None], logits, _MASKED)
+            higher = tl.maximum(peak, tl.max(logits, 1))
+            p, shrink = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
+            total = total * shrink + tl.sum(p, 1)
+            weighted = tl.dot(p.to(q.dtype), e, weighted * shrink[:, None], input_precision="ieee")
+            peak = higher
+        total = tl.maximum(total, 1.0)  # a shard may hold none of a cluster's rows
+        tl.store(lse + query, peak + tl.log(total), asked)
+        address, mask = _vectors(mean, query, asked, DIM, PADDED)
+        tl.store(address, weighted * (1 / total)[:, None], mask)
 
 
 @triton.jit
-def gradient_kernel(
+def _update(
+    weight: tl.tensor, moment: tl.tensor, slots: tl.tensor, rule: tl.tensor,
+    row: tl.tensor, real: tl.tensor, e: tl.tensor, before: tl.tensor, gradient: tl.tensor,
+    DIM: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    lr, keep, unit, floor = tl.load(rule), tl.load(rule + 1), tl.load(rule + 2), tl.load(rule + 3)
+    moments = before + tl.sum(gradient * gradient, 1) * (unit * unit / DIM)
+    tl.debug_barrier()  # several threads read each moment and slot, and one writes it
+    tl.store(moment + row, moments, real)
+    tl.store(slots + row, -1, real)
+    address, mask = _vectors(weight, row, real, DIM, PADDED)
+    tl.store(address, keep * e - (lr * unit * tl.rsqrt(moments + floor))[:, None] * gradient, mask)
+
+
+@triton.jit
+def descend_kernel(
     weight: tl.tensor, bias: tl.tensor, queries: tl.tensor, skip: tl.tensor,
-    order: tl.tensor, work: tl.tensor, lse: tl.tensor, scale: tl.tensor, result: tl.tensor,
+    order: tl.tensor, work: tl.tensor, lse: tl.tensor, scale: tl.tensor,
+    moment: tl.tensor, slots: tl.tensor, direct: tl.tensor, rule: tl.tensor,
     QUERIES: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    mine = work + tl.program_id(0) * 5
-    start, size, first, count = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
-    row, real = start + tl.arange(0, ROWS), tl.arange(0, ROWS) < size
-    scored = tl.arange(0, ROWS) < tl.where(count > 0, size, 0)
-    e = _load(weight, row, scored, DIM, PADDED).to(queries.dtype.element_ty)
-    total = tl.zeros((ROWS, PADDED), tl.float32)
-    for done in range(0, count, QUERIES):
-        asked = done + tl.arange(0, QUERIES) < count
-        query = tl.load(order + first + done + tl.arange(0, QUERIES), asked, other=0)
-        q = _load(queries, query, asked, DIM, PADDED)
-        logits = _logits(q, e, bias, row, real, tl.load(skip + query))
-        p = tl.exp(logits - tl.load(lse + query, asked, other=-_MASKED)[:, None])
-        p *= tl.load(scale + query, asked, other=0.0)[:, None]
-        total += tl.dot(tl.trans(p.to(q.dtype)), q, input_precision="ieee")
-    address, mask = _vectors(result, tl.load(mine + 4) + tl.arange(0, ROWS), real, DIM, PADDED)
-    tl.store(address, total, mask)
+    start, size, first, count = _my_work(work)
+    if size > 0:
+        column = tl.arange(0, ROWS)
+        row, real = start + column, column < size
+        e, before = _load(weight, row, real, DIM, PADDED), tl.load(moment + row, real, other=0.0)
+        slot, biases = tl.load(slots + row, real, other=-1), tl.load(bias + row, real, other=_MASKED)
+        rounded = e.to(queries.dtype.element_ty)
+        total = _load(direct, slot, slot >= 0, DIM, PADDED)
+        for done in range(0, count, QUERIES):
+            asked = done + tl.arange(0, QUERIES) < count
+            query = tl.load(order + first + done + tl.arange(0, QUERIES), asked, other=0)
+            q = _load(queries, query, asked, DIM, PADDED)
+            skipped = (tl.load(skip + query) - start).to(tl.int32)
+            logits = tl.dot(rounded, tl.trans(q), input_precision="ieee") + biases[:, None]
+            p = tl.exp(logits - tl.load(lse + query, asked, other=-_MASKED)[None, :])
+            p = tl.where(column[:, None] != skipped[None, :], p * tl.load(scale + query)[None, :], 0.0)
+            total = tl.dot(p.to(q.dtype), q, total, input_precision="ieee")
+        _update(weight, moment, slots, rule, row, real, e, before, total, DIM, PADDED)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def update_kernel(
-    weight: tl.tensor, moment: tl.tensor, rows: tl.tensor, gradient: tl.tensor, count: tl.tensor,
-    lr: tl.tensor, keep: tl.tensor, unit: tl.tensor, floor: tl.tensor,
-    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    weight: tl.tensor, moment: tl.tensor, slots: tl.tensor, direct: tl.tensor, rule: tl.tensor,
+    rows: tl.tensor, count: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    real = slot < count
-    row = tl.load(rows + slot, real, other=0)
-    g = _load(gradient, slot, real, DIM, PADDED) * unit
-    moments = tl.load(moment + row, real, other=0.0) + tl.sum(g * g, 1) / DIM
-    tl.store(moment + row, moments, real)
-    address, mask = _vectors(weight, row, real, DIM, PADDED)
-    tl.store(address, keep * tl.load(address, mask) - (lr / tl.sqrt(moments + floor))[:, None] * g, mask)
+    row = tl.load(rows + slot, slot < count, other=0)
+    real = tl.load(slots + row, slot < count, other=-1) == slot
+    e, before = _load(weight, row, real, DIM, PADDED), tl.load(moment + row, real, other=0.0)
+    gradient = _load(direct, slot, real, DIM, PADDED)
+    _update(weight, moment, slots, rule, row, real, e, before, gradient, DIM, PADDED)

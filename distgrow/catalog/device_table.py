@@ -1,0 +1,81 @@
+"""The table under the Triton kernels, which sorts and cuts a step's work on the device.
+
+A worker alone also takes its rows and groups as tensors there. Its step then needs nothing from the host,
+and can be replayed as a CUDA graph.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgrow.catalog.kernels import RowStep, with_triton
+from distgrow.catalog.table import Placed, Table
+from distgrow.catalog.team import Index, Route, upload
+
+
+class DeviceTable(Table):
+    _plan: with_triton.Plan  # of the last scoring
+
+    @cached_property
+    def _every_item(self) -> list[Tensor]:
+        placed = super().place(np.arange(len(self.tree.row)))
+        return [upload(array, self.device) for array in placed]
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        """[rows] −1, except within `step`, where it names a looked-up row's place among their gradients."""
+        return torch.full_like(self.shard.moment, -1, dtype=torch.int32)
+
+    @cached_property
+    def _blocks(self) -> list[Tensor]:
+        """Each group's block, and each block's first row and size. The busiest, which take longest, lead."""
+        order = np.argsort(-self.tree.events, kind="stable")
+        return [upload(array, self.device) for array in (np.argsort(order), *self.held(order))]
+
+    def plan(self, groups: Index) -> with_triton.Plan:
+        block, start, size = self._blocks
+        asked = block[upload(groups, self.device)]
+        return with_triton.Plan.of(asked, start, size, self.high - self.low, self.tree.widest)
+
+    def place(self, items: Index) -> Placed:
+        if not isinstance(items, Tensor):
+            return super().place(items)
+        return Placed(*(known[items] for known in self._every_item))
+
+    def route(self, groups: Index, *details: Index) -> Route:
+        if not isinstance(groups, Tensor):
+            return super().route(groups, *details)
+        return Route(self.team, None, torch.stack([groups, *details], 1))
+
+    def lookup(self, rows: Index) -> tuple[Tensor, Index]:
+        if not isinstance(rows, Tensor):
+            return super().lookup(rows)
+        return self._fetch(self.route(rows.ravel())), torch.arange(rows.numel(), device=self.device).view_as(
+            rows
+        )
+
+    def _score(self, queries: Tensor, groups: Index, skip: Index) -> tuple[Tensor, Tensor]:
+        if not len(queries):
+            return self.shard.weight.new_empty(0), self.shard.weight.new_empty(queries.shape)
+        self._plan = self.plan(groups)
+        return with_triton.score(self.shard, queries, upload(skip, self.device), self._plan)
+
+    def step(self, step: RowStep, amend: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
+        scored, scale, looked_up = self._returned()
+        if amend is not None:
+            amended = self.blocks(scored.route.keys[:, 0]).rows()
+            looked_up.append((amended, self.shard.weight.new_zeros(len(amended), self.dim)))
+            amend(*looked_up[-1])
+        rows = torch.cat([upload(rows, self.device) for rows, _ in looked_up])
+        gradients = torch.cat([part for _, part in looked_up]) if len(looked_up) > 1 else looked_up[0][1]
+        # Of a row that is named often, one mention wins the slot, and all add their gradients there.
+        self._slots[rows] = torch.arange(len(rows), dtype=torch.int32, device=self.device)
+        direct = torch.zeros_like(gradients).index_add_(0, self._slots[rows], gradients)
+        rule = with_triton.rule_of(step, self.device)
+        if len(scored.lse):
+            request = scored.request.queries, upload(scored.request.skip, self.device), self._plan
+            with_triton.descend(self.shard, *request, scored.lse, scale, self._slots, direct, rule)
+        with_triton.update_rest(self.shard, rows, self._slots, direct, rule)
