@@ -116,6 +116,7 @@ def fit(
 
     from distgrow import console
     from distgrow.launch.launcher import check_machine, launched
+    from distgrow.run import checkpoint
     from distgrow.run.folder import Run
     from distgrow.training import defaults, loop
 
@@ -132,7 +133,7 @@ def fit(
             "kept" if chosen.data.keep_seen else "dropped",
         )
         pace = loop.resumed_pace(run, loop.batches_of(run))
-        if pace.state.step >= pace.end:
+        if pace.state.step >= pace.end and not checkpoint.lacks_memory(run):
             logger.info("This run has finished. Raise train.epochs or train.max_steps to train on.")
             return vars(pace.state)
         long_job = (pace.end - pace.state.step) * (chosen.train.batch or 0) > LONG_JOB

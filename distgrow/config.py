@@ -39,11 +39,16 @@ class DataSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     head: str = setting("consistent", "How items are scored.", choices=("consistent", "ratio"))
-    dim: int = setting(64, "Width of the embeddings and the encoder.", least=2)
+    dim: int | None = setting(None, "Width of the embeddings and the encoder.", kind=int, least=2)
     layers: int | None = setting(None, "Transformer blocks.", kind=int, least=1)
     heads: int = setting(1, "Attention heads.", least=1)
     history: int | None = setting(None, "Events that the encoder looks back on.", kind=int, least=1)
     dropout: float | None = setting(None, "Dropout rate.", kind=float, most=0.95)
+    convolution: int | None = setting(
+        None, "Earlier events that are mixed into each input.", kind=int, most=8
+    )
+    cluster_input: float | None = setting(None, "Weight of an item's top cluster in its input.", kind=float)
+    memory: bool = setting(True, "Add the transition memory, if validation agrees.", may_change=True)
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class TrainSettings:
     )
     batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
     lr: float = setting(4e-3, "Peak learning rate of the dense part.")
-    table_lr: float = setting(0.15, "Peak learning rate of the item table.")
+    table_lr: float | None = setting(None, "Peak learning rate of the item table.", kind=float)
     table_decay: float = setting(0.4, "Weight decay of a row that every step touches, over an epoch.")
     device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
     precision: str = setting(
@@ -110,7 +115,7 @@ class Settings:
             if group:
                 name, value = group, replace(getattr(result, group), **{name: value})
             result = replace(result, **{name: value})
-        if result.model.dim % (2 * result.model.heads):
+        if (result.model.dim or 0) % (2 * result.model.heads):
             raise UserError("model.dim must be a multiple of twice model.heads: RoPE turns pairs of numbers.")
         if result.fading.sigma_min >= min(1, result.fading.sigma_max):
             raise UserError("fading.sigma_min must be below both 1 and fading.sigma_max.")

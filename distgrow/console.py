@@ -60,6 +60,14 @@ class _Display:
         for name, value in figures.items():
             self._board.add_scalar(f"validation/{name.replace('@', '_at_')}", value, event["step"])
 
+    def memory(self, event: dict[str, Any]) -> None:
+        logger.info(
+            "The transition memory is %s: validation NDCG@10 is %.4f with it and %.4f without.",
+            "on" if event["used"] else "off",
+            event["mixture"]["ndcg@10"],
+            event["network"]["ndcg@10"],
+        )
+
     def checkpoint(self, event: dict[str, Any]) -> None:
         self._board.flush()
 
@@ -103,9 +111,14 @@ def print_report(report: dict[str, Any]) -> None:
         f"Test: {report['events']:,} held-out events of {report['users']:,} users ({report['split']} split), "
         f"ranked among all {report['items']:,} items, seen items {seen}. ± is a 95% interval."
     )
-    columns = {"PreferGrow": report, **report["baselines"]}
+    alone = {"network alone": report["network"]} if report["memory"] else {}
+    columns = {"PreferGrow": report, **alone, **report["baselines"]}
     table = Table("", *columns, box=None, pad_edge=False)
     for metric in report["ci95"]:
         cells = (f"{c[metric]:.4f} ± {c['ci95'][metric][1] - c[metric]:.4f}" for c in columns.values())
         table.add_row(metric.upper(), *cells)
-    Console(highlight=False).print(table)
+    for part in (part for part in ("head", "tail") if report[part]["events"]):
+        for metric in ("hr@10", "ndcg@10"):
+            table.add_row(f"{metric.upper()}, {part}", *(f"{c[part][metric]:.4f}" for c in columns.values()))
+    table.add_row("coverage@10", *(f"{c['coverage@10']:.4f}" for c in columns.values()))
+    Console(highlight=False, width=120).print(table)  # a narrower one would cut figures short

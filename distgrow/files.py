@@ -10,7 +10,7 @@ from typing import Any
 
 from distgrow.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 UNFINISHED = ".unfinished"
 
 

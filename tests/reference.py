@@ -50,8 +50,11 @@ class Dense:
         return int(self.tree.top[self.tree.group[rows[0]]]), rows
 
     def embed(self, items):
-        paths = [self.path(item) for item in np.ravel(items)]
-        vectors = [self.network.top[top] + self.weight[rows].sum(0) for top, rows in paths]
+        paths, share = (
+            [self.path(item) for item in np.ravel(items)],
+            self.network.settings.model.cluster_input,
+        )
+        vectors = [share * self.network.top[top] + self.weight[rows].sum(0) for top, rows in paths]
         return torch.stack(vectors).view(*np.shape(items), -1)
 
     def user(self, history):

@@ -29,6 +29,9 @@ HEADS = {"consistent": {"model.head": "consistent"}} | {
 HEADS["expected"] = {"model.head": "ratio"}
 _SMALL = {
     "model": {"dim": 12, "layers": 2, "heads": 2, "history": 6, "dropout": 0.2},
+    "model.convolution": 2,
+    "model.cluster_input": 0.5,
+    "train.table_lr": 0.15,
     "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},
     "train": {"precision": "fp32"},
 }
@@ -65,7 +68,19 @@ def network(partition, changes, team=None):
     built.sharded_state()["weight"].copy_(rows[:, 1:])
     if "fading" in built.sharded_state():
         built.sharded_state()["fading"].add_(rows[:, 0])
+    built.encoder.taps.data.copy_(torch.from_numpy(rng.normal(0, 0.3, built.encoder.taps.shape)))
     return built
+
+
+def mixture(built):
+    """With a gate that is far from its start."""
+    from distgrow.memory.gate import Gate
+    from distgrow.memory.mixture import Mixture
+    from distgrow.memory.transitions import Transitions
+
+    gate = Gate()
+    gate.out.data.copy_(torch.linspace(-0.5, 0.5, len(gate.out)))
+    return Mixture(built, Transitions.count(built.table, histories()), gate)
 
 
 def scoring(rng, sizes, count, dim, precision):

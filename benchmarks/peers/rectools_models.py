@@ -1,16 +1,18 @@
-"""RecTools' SASRec, and its eSASRec (the same with LiGR layers and sampled softmax), as a contestant."""
+"""RecTools' SASRec, and its eSASRec (the same with LiGR layers and sampled softmax) and its HSTU, as a contestant."""
+
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytorch_lightning as lightning
 import torch
+import torch.nn.functional as F
 from rectools import Columns
 from rectools.dataset import Dataset
-from rectools.models import SASRecModel
+from rectools.models import HSTUModel, SASRecModel
 from rectools.models.nn.item_net import IdEmbeddingsItemNet
 from rectools.models.nn.transformers.lightning import TransformerLightningModule
 from rectools.models.nn.transformers.ligr import LiGRLayers
-from rectools.models.nn.transformers.sasrec import SASRecTransformerLayers
 
 from benchmarks.peers.protocol import K, Run, read_events
 from benchmarks.peers.ranking import Catalog, left_pad, top_items
@@ -23,7 +25,12 @@ from benchmarks.peers.training import (
 )
 
 DEFAULTS = COMMON_DEFAULTS | {"model": "sasrec", "loss": "sampled_softmax", "negatives": 128}
-LAYERS = {"sasrec": SASRecTransformerLayers, "esasrec": LiGRLayers}
+MODELS = {
+    "sasrec": SASRecModel,
+    "esasrec": partial(SASRecModel, transformer_layers_type=LiGRLayers),
+    # It scores by cosine, at its paper's temperature. The times here are row numbers, so it gets none.
+    "hstu": partial(HSTUModel, relative_time_attention=False, lightning_module_kwargs={"logits_t": 0.05}),
+}
 
 
 class Clock(ClockHooks, lightning.Callback):
@@ -48,7 +55,7 @@ class Contestant:
     def __init__(self, run: Run) -> None:
         self.run = run
         settings = run.settings
-        self.model = SASRecModel(
+        self.model = MODELS[settings["model"]](
             n_factors=settings["dim"],
             n_blocks=settings["blocks"],
             n_heads=settings["heads"],
@@ -59,7 +66,7 @@ class Contestant:
             lr=settings["lr"],
             batch_size=settings["batch_size"],
             item_net_block_types=(IdEmbeddingsItemNet,),
-            transformer_layers_type=LAYERS[settings["model"]],
+            dataloader_num_workers=0 if settings["device"] == "cpu" else 2,
             lightning_module_type=FusedAdamModule if settings["fused_adam"] else TransformerLightningModule,
             get_trainer_func=self.make_trainer,
         )
@@ -80,10 +87,11 @@ class Contestant:
 
         def encode(rows: list[np.ndarray]) -> torch.Tensor:
             sessions = left_pad(rows, self.run.settings["history"], -1) + 1
-            return network.encode_sessions({"x": sessions}, table)[:, -1]
+            return network.encode_sessions({"x": sessions.to(table.device)}, table)[:, -1].float().cpu()
 
         catalog = Catalog(self.model.data_preparator.get_known_item_ids().astype(np.int64))
-        return top_items(histories, catalog, table[1:], encode)
+        scored = F.normalize(table) if self.run.settings["model"] == "hstu" else table
+        return top_items(histories, catalog, scored[1:].cpu(), encode)
 
     def public_recommend(self, histories: list[np.ndarray]) -> np.ndarray:
         users = np.arange(len(histories))

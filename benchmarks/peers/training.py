@@ -19,6 +19,7 @@ COMMON_DEFAULTS: Settings = {
     "lr": 1e-3,
     "decay": False,  # Bring the learning rate down to zero over the second half of the time.
     "bf16": False,
+    "device": "cpu",
     "fused_adam": False,
     "windows": False,  # Train on all of a long history, not only on its end.
     "reuse_memory": False,  # Keep freed memory in the process (glibc only).
@@ -56,7 +57,7 @@ def training_windows(users: np.ndarray, settings: Settings) -> np.ndarray:
 def trainer_options(settings: Settings) -> dict[str, Any]:
     """Options for a Lightning trainer that does nothing but train until it is stopped."""
     return {
-        "accelerator": "cpu",
+        "accelerator": settings["device"],
         "precision": "bf16-mixed" if settings["bf16"] else "32-true",
         "max_epochs": -1,
         "limit_val_batches": 0,

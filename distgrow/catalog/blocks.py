@@ -109,18 +109,20 @@ def tiles(blocks: Blocks, device: torch.device, dim: int, width: int = 1) -> Ite
     """Tiles of bounded size. Shards of one cluster pass its `width`, so that all cut their queries alike."""
     budget = 1 << (26 if device.type == "cuda" else 19)
     which = np.flatnonzero(blocks.count)
-    rows = _power(np.maximum(blocks.size[which], width))
+    rows = _power(np.maximum(blocks.size[which], width), device, 6)
     most = np.maximum(16, budget >> rows)  # fewer queries than this would not pay for reading the rows
     pieces = -(-blocks.count[which] // most)
     which, rows, most = (np.repeat(array, pieces) for array in (which, rows, most))
     done, whole = ranges(np.zeros_like(pieces), pieces) * most, blocks[which]
     cut = replace(whole, first=whole.first + done, count=np.minimum(most, whole.count - done))
-    shapes, order, sizes = distinct(rows * 64 + _power(cut.count))
+    shapes, order, sizes = distinct(rows * 64 + _power(cut.count, device, 2))
     for shape, members in zip(shapes, np.split(order, np.cumsum(sizes)[:-1]), strict=False):
         together = max(1, (budget >> shape // 64) // max(1 << shape % 64, dim))
         for at in range(0, len(members), together):
             yield Tile(cut[members[at : at + together]], which[members[at : at + together]], device)
 
 
-def _power(values: np.ndarray) -> np.ndarray:
-    return np.ceil(np.log2(values)).astype(np.int64)
+def _power(values: np.ndarray, device: torch.device, least: int) -> np.ndarray:
+    """The power of two that values are padded to. A GPU minds launches more than padding."""
+    power = np.ceil(np.log2(values)).astype(np.int64)
+    return np.maximum(power + power % 2, least) if device.type == "cuda" else power

@@ -8,13 +8,12 @@ from torch import Tensor
 from distgrow.data.arrays import offsets_of, owners, ranges, stable_order
 from distgrow.data.histories import Histories
 
-WIDTH = 64
 WINDOW = 10
 ROUNDS = 5
 
 
-def cooccurrence_factors(histories: Histories, items: int, seed: int) -> np.ndarray:
-    """Unit vectors [items, WIDTH] that lie close where items share windows of a history.
+def cooccurrence_factors(histories: Histories, items: int, width: int, seed: int) -> np.ndarray:
+    """Unit vectors [items, width] that lie close where items share windows of a history.
 
     Random vectors take a few steps of subspace iteration on the item → window → item walk. Stopping early
     keeps the small communities that a converged SVD of this width would smooth away.
@@ -26,7 +25,7 @@ def cooccurrence_factors(histories: Histories, items: int, seed: int) -> np.ndar
     window_of = owners(np.diff(starts, append=len(events)))
     by_window = _bags(events, starts)
     by_item = _bags(window_of[stable_order(events)], offsets_of(np.bincount(events, minlength=items))[:-1])
-    vectors = F.normalize(torch.rand(items, WIDTH, generator=torch.Generator().manual_seed(seed)) - 0.5)
+    vectors = F.normalize(torch.rand(items, width, generator=torch.Generator().manual_seed(seed)) - 0.5)
     for _ in range(ROUNDS):
         centres = F.embedding_bag(by_window[0], vectors, by_window[1], mode="sum")
         # An item's own vector is a trace, which is all that an item without events has.

@@ -1,103 +1,97 @@
-"""Popularity and transition counts, from training events only, ranked by the same rules as the model."""
+"""Popularity and transition counts, from training events only. Each gives lists as `Ranker.rank` does."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
 import numba
 import numpy as np
-import torch
 
-from distgrow.data.arrays import offsets_of, owners, stable_order
+from distgrow.catalog.kernels.vectors import KERNEL, Array, insert
 from distgrow.data.histories import Histories
-from distgrow.evaluation.metrics import MISS
+from distgrow.memory.counting import REACH, Occurrences, in_parts, room, strength, tally
 
-REACH = 5  # events over which a transition counts, and last items by which a user is scored
-Array = np.ndarray
-
-
-def popularity_ranks(
-    training: Histories, items: int, cases: Histories, targets: Array, drop_seen: bool
-) -> Array:
-    counts = np.bincount(training.events(), minlength=items)
-    ranks = items - np.searchsorted(np.sort(counts), counts[targets])
-    if drop_seen:
-        _pass_seen(counts, cases.item, cases.start, cases.stop, targets, ranks)
-    return np.minimum(ranks, MISS)
+Ranking = Callable[[Histories, int, bool], tuple[Array, Array]]
 
 
-def transition_ranks(
-    training: Histories, items: int, cases: Histories, targets: Array, drop_seen: bool
-) -> Array:
+def _empty(cases: Histories, k: int) -> tuple[Array, Array]:
+    return np.full((len(cases), k), -1), np.full((len(cases), k), -np.inf, np.float32)
+
+
+def popularity(counts: Array) -> Ranking:
+    order = np.argsort(-counts, kind="stable")
+
+    def rank(cases: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
+        items, scores = _empty(cases, k)
+        _first_unseen(order, cases.item, cases.start, cases.stop if drop_seen else cases.start, items)
+        return items, np.where(items >= 0, counts[items], scores)
+
+    return rank
+
+
+def transitions(training: Histories, items: int, asked: Histories) -> Ranking:
     """b counts 1/k towards a's row when it comes k events after a, and half that before. Rows sum to one.
 
-    A user's score is the sum of their last items' rows, each step back at half the weight.
+    A user's score is the sum of their last items' rows, each step back at half the weight. Only the rows
+    that the histories `asked` need are counted.
     """
-    events = training.events()
-    needed = np.zeros(items, bool)
-    needed[Histories(cases.item, np.maximum(cases.start, cases.stop - REACH), cases.stop).events()] = True
-    places, first = stable_order(events), offsets_of(np.bincount(events, minlength=items))
-    most = 2 * REACH * np.diff(first)[needed].sum()  # pages that are never written take no memory
+    occurrences, needed = Occurrences.of(training, items), np.zeros(items, bool)
+    needed[Histories(asked.item, np.maximum(asked.start, asked.stop - REACH), asked.stop).events()] = True
+    most = 2 * REACH * np.diff(occurrences.first)[needed].sum()  # pages never written take no memory
     rows = np.zeros(items + 1, np.int64), np.empty(most, np.int32), np.empty(most, np.float32)
-    _count(events, owners(training.lengths), places, first, needed, np.zeros(items), *rows)
+    _count(*occurrences, needed, *room(items), *rows)
 
-    def ranked(part: Array) -> Array:
-        ranks, scores = np.full(len(part), MISS), np.zeros(items, np.float32)
-        _rank(*rows, cases.item, cases.start[part], cases.stop[part], targets[part], drop_seen, scores, ranks)
-        return ranks
+    def rank(cases: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
+        lists = _empty(cases, k)
+        given = *rows, cases.item, cases.start, cases.stop, drop_seen, *lists
+        in_parts(lambda part: _rank(*given, part, np.zeros(items, np.float32)), np.arange(len(cases)))
+        return lists
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return np.concatenate(list(pool.map(ranked, np.array_split(np.arange(len(targets)), 64))))
+    return rank
 
 
-@numba.njit(cache=True)
-def _pass_seen(counts: Array, item: Array, start: Array, stop: Array, targets: Array, ranks: Array) -> None:
-    met_in = np.full(len(counts), -1)
-    for case, target in enumerate(targets):
+@numba.njit(**KERNEL)
+def _first_unseen(order: Array, item: Array, start: Array, stop: Array, items: Array) -> None:
+    met_in = np.full(len(order), -1, np.int32)
+    for case in range(len(start)):
         for seen in item[start[case] : stop[case]]:
-            ranks[case] -= met_in[seen] != case and counts[seen] >= counts[target]
             met_in[seen] = case
-        if met_in[target] == case:
-            ranks[case] = MISS
+        found = 0
+        for popular in order:
+            if met_in[popular] != case:
+                items[case, found], found = popular, found + 1
+                if found == items.shape[1]:
+                    break
 
 
-@numba.njit(cache=True)
+@numba.njit(**KERNEL)
 def _count(
-    events: Array, user: Array, places: Array, first: Array, needed: Array, sums: Array,
-    offsets: Array, columns: Array, weights: Array,
+    events: Array, user: Array, places: Array, first: Array, needed: Array,
+    slots: Array, met: Array, counts: Array, offsets: Array, columns: Array, weights: Array,
 ) -> None:  # fmt: skip
-    """Fill in the needed rows, compressed. `sums` is room for one row, and is zero between rows."""
-    end = 0
     for a in range(len(needed)):
-        total = 0.0
-        for place in places[first[a] : first[a + 1] if needed[a] else first[a]]:
-            for other in range(max(0, place - REACH), min(len(events), place + REACH + 1)):
-                if other != place and user[other] == user[place]:
-                    if not sums[events[other]]:
-                        columns[end], end = events[other], end + 1
-                    weight = 1 / (other - place) if other > place else 0.5 / (place - other)
-                    sums[events[other]] += weight
-                    total += weight
-        for slot in range(offsets[a], end):
-            weights[slot], sums[columns[slot]] = sums[columns[slot]] / total, 0
-        offsets[a + 1] = end
+        found = tally(events, user, places[first[a] : first[a + needed[a]]], slots, met, counts)
+        total, offsets[a + 1] = 0.0, offsets[a] + found
+        for at in range(found):
+            total += strength(counts, at)
+        for at in range(found):
+            columns[offsets[a] + at], weights[offsets[a] + at] = met[at], strength(counts, at) / total
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(nogil=True, **KERNEL)
 def _rank(
-    offsets: Array, columns: Array, weights: Array, item: Array, start: Array, stop: Array, targets: Array,
-    drop_seen: bool, scores: Array, ranks: Array,
+    offsets: Array, columns: Array, weights: Array, item: Array, start: Array, stop: Array,
+    drop_seen: bool, items: Array, scores: Array, cases: Array, sums: Array,
 ) -> None:  # fmt: skip
-    for case, target in enumerate(targets):
+    for case in cases:
         recent, share = item[max(start[case], stop[case] - REACH) : stop[case]][::-1], np.float32(1)
         for a in recent:
             for slot in range(offsets[a], offsets[a + 1]):
-                scores[columns[slot]] += weights[slot] * share
+                sums[columns[slot]] += weights[slot] * share
             share *= np.float32(0.5)
         for seen in item[start[case] : stop[case] if drop_seen else start[case]]:
-            scores[seen] = 0
-        own, rank = scores[target], 0
+            sums[seen] = 0
+        best, best_items = scores[case], items[case]
         for a in recent:
             for b in columns[offsets[a] : offsets[a + 1]]:
-                rank += scores[b] >= own
-                scores[b] = 0
-        if own > 0:
-            ranks[case] = min(rank, MISS)
+                if sums[b] > 0 and sums[b] >= best[-1]:
+                    insert(best, best_items, sums[b], np.int64(b))
+                sums[b] = 0

@@ -1,12 +1,13 @@
 """A causal, pre-norm Transformer with rotary positions (RoPE), over rows that may hold several users."""
 
+import functools
 from importlib import import_module
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distgrow.catalog.team import Index, upload
 from distgrow.config import ModelSettings, chosen
 from distgrow.model.dropout import KeyedDropout
 
@@ -24,6 +25,17 @@ class Block(nn.Module):
         )
 
 
+def _convolved(x: Tensor, taps: Tensor, user: Index) -> Tensor:
+    """Σ taps[k] · (the same user's input k + 1 events earlier)."""
+    length, reach, same = x.shape[1], len(taps), upload(user, x.device)
+    earlier, owner = F.pad(x, (0, 0, reach, 0)), F.pad(same.long(), (reach, 0), value=-1)
+    parts = (
+        earlier[:, at : at + length] * ((owner[:, at : at + length] == same)[..., None] * tap)
+        for at, tap in enumerate(taps.to(x.dtype).flip(0))
+    )
+    return functools.reduce(torch.add, parts)
+
+
 class Encoder(nn.Module):
     turns: Tensor
 
@@ -32,18 +44,18 @@ class Encoder(nn.Module):
         super().__init__()
         self.heads = settings.heads
         self.kernels = import_module("distgrow.model.fused" if fused else "distgrow.model.plain")
-        length, width = chosen(settings.history), settings.dim // settings.heads
-        self.blocks = nn.ModuleList(Block(settings.dim) for _ in range(chosen(settings.layers)))
-        self.dropout = KeyedDropout(chosen(settings.dropout), settings.dim)
+        length, dim = chosen(settings.history), chosen(settings.dim)
+        width, reach = dim // settings.heads, settings.convolution
+        self.taps = nn.Parameter(torch.zeros(reach, dim)) if reach else None
+        self.blocks = nn.ModuleList(Block(dim) for _ in range(chosen(settings.layers)))
+        self.dropout = KeyedDropout(chosen(settings.dropout), dim)
         speeds = (1000.0 ** -(torch.arange(0, width, 2) / width)).repeat_interleave(2)
         angles = torch.arange(length)[:, None] * speeds * torch.tensor([-1, 1]).repeat(width // 2)
         # Queries and keys both pass through `turns`, so it carries attention's 1/√width too.
         turns = torch.stack([angles.cos(), angles.sin()], 1) * width**-0.25
         self.register_buffer("turns", turns, persistent=False)
 
-    def forward(
-        self, x: Tensor, user: np.ndarray, keys: np.ndarray | None = None, last: bool = False
-    ) -> Tensor:
+    def forward(self, x: Tensor, user: Index, keys: Index | None = None, last: bool = False) -> Tensor:
         """Embeddings [rows, length, dim] → user vectors at every position, or only at the `last`.
 
         A position attends to the earlier ones in its run of equal `user`. Dropout acts when given `keys`.
@@ -53,6 +65,8 @@ class Encoder(nn.Module):
             x = x.to(torch.get_autocast_dtype(kind))
         add_norm, visible = self.kernels.add_norm, self.kernels.visibility(user, x)
         stream, x = add_norm(None, add_norm(None, x, None)[1], masks(keys, 0))
+        if self.taps is not None:
+            stream, x = add_norm(stream, _convolved(x, self.taps, user), None)
         for number, block in enumerate(self.blocks, 1):
             assert isinstance(block, Block)
             wanted = 1 if last and number == len(self.blocks) else length

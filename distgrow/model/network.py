@@ -45,7 +45,7 @@ class Network(nn.Module):
     def __init__(self, settings: Settings, tree: Tree, team: Team) -> None:
         super().__init__()
         self.settings, self.tree, self.team = settings, tree, team
-        dim, ratio = settings.model.dim, settings.model.head == "ratio"
+        dim, ratio = chosen(settings.model.dim), settings.model.head == "ratio"
         self.levels = tree.depth - ratio  # of the table, that are a softmax
         # Softmax levels start out as popularity, so the embeddings need only learn what departs from it.
         self.bias = np.log1p(tree.count) * (tree.level[tree.group] < self.levels)
@@ -59,7 +59,7 @@ class Network(nn.Module):
                 settings.model, fused=team.device.type == "cpu" and settings.train.kernels == "auto"
             )
             self.queries = nn.Linear(dim, dim * (1 + self.levels), bias=False)
-            self.queries.weight.data = torch.eye(dim).repeat(1 + self.levels, 1)
+            self.queries.weight.data = torch.eye(dim).repeat(1 + self.levels, 1) * min(1, 8 / dim**0.5)
             self.ratio = RatioHead(self.table, settings.fading) if ratio else None
         self.to(team.device)
 
@@ -85,9 +85,8 @@ class Network(nn.Module):
 
     def _embed(self, top: Index, vectors: Tensor, places: Index) -> Tensor:
         """An item's input is its own row plus those of its clusters."""
-        x = self.encoder.kernels.path_sums(
-            self.top, top.ravel(), vectors, places.reshape(-1, self.tree.depth)
-        )
+        tops = self.top * chosen(self.settings.model.cluster_input)
+        x = self.encoder.kernels.path_sums(tops, top.ravel(), vectors, places.reshape(-1, self.tree.depth))
         return x.view(*top.shape, -1)
 
     def _ask(self, user: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,16 +145,18 @@ class Network(nn.Module):
             done += len(chunk)
         return users
 
+    def search(self, histories: Histories) -> Search:
+        user = self.encode(histories)
+        logits, queries = self._ask(user)
+        if not self.ratio:
+            return Search(logits.log_softmax(1), queries)
+        # The chain's draws follow from the request, so the same request gives the same list.
+        keys = noise.mix(histories.item[histories.stop - 1] + (histories.lengths << 32), self.settings.seed)
+        return Search(logits.log_softmax(1), queries, self.ratio.grower(user, keys))
+
     @torch.inference_mode()
     def top_k(
         self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest next items and their log probabilities, as `catalog.topk.top_k` gives them."""
-        user = self.encode(histories)
-        logits, queries = self._ask(user)
-        search = Search(logits.log_softmax(1), queries, k, histories if drop_seen else None, allowed)
-        if not self.ratio:
-            return top_k(self.table, search)
-        # The chain's draws follow from the request, so the same request gives the same list.
-        keys = noise.mix(histories.item[histories.stop - 1] + (histories.lengths << 32), self.settings.seed)
-        return top_k(self.table, search, self.ratio.grower(user, keys))
+        return top_k(self.table, self.search(histories), k, histories if drop_seen else None, allowed)

@@ -17,7 +17,7 @@ from distgrow.errors import UserError
 from distgrow.messages import logger
 from distgrow.recommendation.ranking import Ranker, chunks
 from distgrow.run.folder import Run
-from distgrow.run.loading import load_network
+from distgrow.run.loading import load_network, with_memory
 
 
 class Model:
@@ -25,8 +25,8 @@ class Model:
 
     def __init__(self, path: Path) -> None:
         self.run = Run(path)
-        self._network = load_network(self.run, Team())
-        self._ranker = Ranker(self._network)
+        self._model = with_memory(self.run, load_network(self.run, Team()))
+        self._ranker = Ranker(self._model)
         self._users, self._items = ids.Index(self.run.data.user_ids), ids.Index(self.run.data.item_ids)
 
     def recommend(self, users: Any = None, k: int = 10, **options: Any) -> pa.Table:
@@ -63,9 +63,7 @@ class Model:
             logger.warning(
                 "%d of %d users have no known event, and get popular items.", strangers, len(names)
             )
-        ranker = (
-            self._ranker if items is None else Ranker(self._network, self._candidates(items, item_column))
-        )
+        ranker = self._ranker if items is None else Ranker(self._model, self._candidates(items, item_column))
         drop_seen = not (chosen(self.run.settings.data.keep_seen) if keep_seen is None else keep_seen)
         k = min(k, len(self.run.data.items))
         for chunk in chunks(histories, k):

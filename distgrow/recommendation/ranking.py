@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from distgrow.data.histories import Histories
 from distgrow.model.network import Network
+
+if TYPE_CHECKING:
+    from distgrow.memory.mixture import Mixture
 
 _USERS, _EVENTS, _RESULTS = 4096, 1 << 23, 1 << 21  # the most that a chunk holds of each
 
@@ -21,13 +25,13 @@ def chunks(histories: Histories, k: int) -> Iterator[slice]:
 
 
 class Ranker:
-    def __init__(self, network: Network, items: np.ndarray | None = None) -> None:
+    def __init__(self, model: "Network | Mixture", items: np.ndarray | None = None) -> None:
         """With `items`, only those are ever ranked."""
-        self._network, self._allowed = network, network.tree.reaching(items)
+        self._model, self._allowed = model, model.tree.reaching(items)
 
     @cached_property
     def _popular(self) -> tuple[np.ndarray, np.ndarray]:
-        tree = self._network.tree
+        tree = self._model.tree
         counts = tree.count[tree.row] + 1
         items = np.flatnonzero(self._allowed[tree.row])
         items = items[np.argsort(-counts[items], kind="stable")]
@@ -37,10 +41,10 @@ class Ranker:
         """Items and log probabilities [histories, k]. An empty history gets the most popular items."""
         known = histories.lengths > 0
         if known.all():
-            return self._network.top_k(histories, k, drop_seen, self._allowed)
+            return self._model.top_k(histories, k, drop_seen, self._allowed)
         items, scores = np.full((len(histories), k), -1), np.full((len(histories), k), -np.inf, np.float32)
         popular, shares = (column[:k] for column in self._popular)
         items[:, : len(popular)], scores[:, : len(popular)] = popular, shares
         if known.any():
-            items[known], scores[known] = self._network.top_k(histories[known], k, drop_seen, self._allowed)
+            items[known], scores[known] = self._model.top_k(histories[known], k, drop_seen, self._allowed)
         return items, scores

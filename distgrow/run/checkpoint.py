@@ -37,7 +37,7 @@ def _folder(run: Run, step: int) -> Path:
     return run.checkpoints / f"step-{step:09d}"
 
 
-def _shard(folder: Path, low: int, high: int) -> Path:
+def shard_path(folder: Path, low: int, high: int) -> Path:
     return folder / f"rows-{low}-{high}.safetensors"
 
 
@@ -46,7 +46,7 @@ def read_state(run: Run) -> State:
     return State(**files.read_json(path)) if path.exists() else State()
 
 
-def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+def write(path: Path, tensors: dict[str, Tensor]) -> None:
     with files.atomic(path) as draft:
         safetensors.torch.save_file(
             {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft
@@ -59,10 +59,10 @@ def save(run: Run, state: State, network: Network, optimizer: dict[str, Tensor])
     team, table, folder = network.team, network.table, _folder(run, state.step)
     folder.mkdir(parents=True, exist_ok=True)
     if table.low < table.high:
-        _write(_shard(folder, table.low, table.high), network.sharded_state())
+        write(shard_path(folder, table.low, table.high), network.sharded_state())
     if team.rank == 0:
-        _write(folder / "dense.safetensors", network.state_dict())
-        _write(folder / "optimizer.safetensors", optimizer)
+        write(folder / "dense.safetensors", network.state_dict())
+        write(folder / "optimizer.safetensors", optimizer)
         files.write_json(folder / "shards.json", {"cuts": table.cuts.tolist()})
     team.wait()
     if team.rank == 0:
@@ -76,22 +76,27 @@ def save(run: Run, state: State, network: Network, optimizer: dict[str, Tensor])
 def load(run: Run, step: int, network: Network, optimizer: dict[str, Tensor] | None = None) -> None:
     """Fill a network, which may be sharded otherwise than the one that was saved."""
     folder, table = _folder(run, step), network.table
-    _fill(folder / "dense.safetensors", network.state_dict())
+    fill(folder / "dense.safetensors", network.state_dict())
     if optimizer is not None:
-        _fill(folder / "optimizer.safetensors", optimizer)
+        fill(folder / "optimizer.safetensors", optimizer)
     for low, high in itertools.pairwise(files.read_json(folder / "shards.json")["cuts"]):
         first, last = max(low, table.low), min(high, table.high)
         for at in range(first, last, _STRETCH):
-            end, path = min(last, at + _STRETCH), _shard(folder, low, high)
+            end, path = min(last, at + _STRETCH), shard_path(folder, low, high)
             with damage_named(path), safetensors.safe_open(path, "pt") as file:
                 for name, tensor in network.sharded_state().items():
                     tensor[at - table.low : end - table.low] = file.get_slice(name)[at - low : end - low]
 
 
-def _fill(path: Path, tensors: dict[str, Tensor]) -> None:
+def fill(path: Path, tensors: dict[str, Tensor]) -> None:
     with damage_named(path), safetensors.safe_open(path, "pt") as file:
         for name, tensor in tensors.items():
             tensor.copy_(file.get_tensor(name))
+
+
+def lacks_memory(run: Run) -> bool:
+    """Whether the delivered checkpoint has yet to get the memory that the settings ask for."""
+    return run.settings.model.memory and run.remembered().get("step") != delivered_step(run)
 
 
 def delivered_step(run: Run) -> int:

@@ -21,6 +21,9 @@ from distgrow.data import prepared
 from distgrow.data.split import Split
 from distgrow.errors import UserError
 
+# What a run of format 1 was trained with, for the settings that it does not record.
+_SINCE_FORMAT_2 = {"model.convolution": 0, "model.cluster_input": 1.0}
+
 
 @dataclass
 class Run:
@@ -31,7 +34,8 @@ class Run:
         self.manifest, self.log = self.path / "run.json", self.path / "train.log"
         self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
-        self.start = self.path / "start.safetensors"
+        self.start, self.memory = self.path / "start.safetensors", self.path / "memory"
+        self.memory_record = self.memory / "memory.json"
         self._data, self._split = self.path / "data", self.path / "split.safetensors"
         self._tree, self._lock = self.path / "partition.safetensors", self.path / ".lock"
 
@@ -43,7 +47,7 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings().updated(self._recorded["settings"])
+        return Settings().updated(_SINCE_FORMAT_2).updated(self._recorded["settings"])
 
     @cached_property
     def data(self) -> prepared.Prepared:
@@ -60,6 +64,11 @@ class Run:
     @property
     def has_tree(self) -> bool:
         return self._tree.exists()
+
+    def remembered(self) -> dict[str, Any]:
+        """What validation made of the transition memory. Empty where the run has none, or wants none."""
+        wanted = self.settings.model.memory and self.memory_record.exists()
+        return files.read_json(self.memory_record) if wanted else {}
 
     def stored_settings(self) -> Settings | None:
         """The settings of the run that is here, or None where a new one may start."""

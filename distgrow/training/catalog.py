@@ -15,7 +15,8 @@ from distgrow.fading.weights import has_negative
 def build_catalog(training: Histories, items: int, settings: Settings) -> tuple[Tree, Tensor]:
     """The tree, and the vectors that its nodes start from."""
     counts = np.bincount(training.events(), minlength=items)
-    factors, gpu = cooccurrence_factors(training, items, settings.seed), settings.train.device != "cpu"
+    width, gpu = max(64, chosen(settings.model.dim)), settings.train.device != "cpu"
+    factors = cooccurrence_factors(training, items, width, settings.seed)
     labels = partition(factors, counts, chosen(settings.fading.rank), settings.seed, gpu)
     tree = Tree.of(labels, counts, negative=settings.model.head == "ratio" and has_negative(settings.fading))
     return tree, starting_vectors(tree, factors)

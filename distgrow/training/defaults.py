@@ -26,10 +26,15 @@ def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any
     fixed = _KEEP_SEEN.get(settings.data.split)
     sample = training[:: max(1, targets // 2_000_000)]
     batch, epochs = _power_of_two(4 * math.sqrt(targets), 512, 16384), 16 * min(1, 1e6 / targets) ** 0.85
+    large, dense = items > FLAT_CATALOG, targets >= 100 * items
     return {
+        "model.dim": 64,
+        "model.convolution": 2 if dense else 0,
+        "model.cluster_input": 1.0 if large else 0.3,
+        "train.table_lr": 0.15,
         "data.keep_seen": sample.repeat_rate() > REPEAT_RATE if fixed is None else fixed,
         # On a large, sparse catalog the table limits accuracy, and a second block only costs time.
-        "model.layers": 1 if items > FLAT_CATALOG and targets < 100 * items else 2,
+        "model.layers": 1 if large and not dense else 2,
         "model.history": 10 if settings.data.split == "user" else 50,
         "model.dropout": 0.0 if targets > 5e6 else 0.2 if targets > 5e5 else 0.4,
         "fading.rank": round(

@@ -23,6 +23,7 @@ from distgrow.training.step import Stepper, reuse_memory
 
 REPORT_STEPS = 10  # between looks at the loss: in between, the host never waits for a GPU
 CHECKPOINT_SECONDS = 600
+GATE_EVENTS = 24_000  # the most that the memory's gate learns from
 
 
 def batches_of(run: Run) -> Batches:
@@ -57,7 +58,8 @@ class _Loop:
         else:
             with run.starting_vectors() as vectors:
                 self.network.initialise(vectors)
-        sample = np.random.default_rng(run.settings.seed).permutation(run.split.valid)[: 2 * SAMPLED_USERS]
+        self.validation = np.random.default_rng(run.settings.seed).permutation(run.split.valid)
+        sample = self.validation[: 2 * SAMPLED_USERS]
         self.cases, self.ranker = cases(run.data, np.sort(sample)), Ranker(self.network)
         self.interval = validation_interval(
             self.batches.steps_per_epoch, chosen(run.settings.train.batch), len(sample)
@@ -81,7 +83,22 @@ class _Loop:
                 checkpoint.save(self.run, state, self.network, self.stepper.optimizer.state)
                 self.saved_at = time.monotonic()
                 self.report("checkpoint")
-        return asdict(state) | {"finished": state.step >= self.pace.end}
+        finished = state.step >= self.pace.end
+        if finished and checkpoint.lacks_memory(self.run):
+            self.remember()
+        return asdict(state) | {"finished": finished}
+
+    def remember(self) -> None:
+        from distgrow.run import memory
+        from distgrow.training.memory import remember
+
+        run, step, began = self.run, checkpoint.delivered_step(self.run), time.perf_counter()
+        if step != self.state.step:
+            checkpoint.load(run, step, self.network)
+        held_out = cases(run.data, self.validation[:GATE_EVENTS])
+        mixture, record = remember(self.network, run.split.training(run.data), *held_out)
+        memory.save(run, mixture, record | {"step": step})
+        self.report("memory", **record, seconds=time.perf_counter() - began)
 
     def advance(self, steps: int) -> tuple[bool, bool]:
         """Returns what all workers agree on: whether to stop, and whether a checkpoint is overdue."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distgrow.catalog.kernels import RowStep
+from distgrow.config import chosen
 from distgrow.data.batches import Batch
 from distgrow.model.network import Network
 from distgrow.training.optimizer import DenseOptimizer
@@ -77,7 +78,7 @@ class Stepper:
         self.optimizer.lr = rate * self._settings.lr
         (self._engine or self.optimizer).step()
         self.optimizer.zero_grad()
-        self.network.step_table(RowStep(rate * self._settings.table_lr, keep, unit, MOMENT_FLOOR))
+        self.network.step_table(RowStep(rate * chosen(self._settings.table_lr), keep, unit, MOMENT_FLOOR))
         return loss
 
     def _step_on_device(

@@ -51,7 +51,7 @@ def test_workers_get_like_shares_of_rows_and_of_events():
 
 def aisle_purity(gpu):
     data = prepared.prepare(shop_log(4000, 500), dict.fromkeys(["user", "item", "time"]))
-    vectors = cooccurrence_factors(Histories(data.item, data.offsets[:-1], data.offsets[1:]), 500, seed=0)
+    vectors = cooccurrence_factors(Histories(data.item, data.offsets[:-1], data.offsets[1:]), 500, 64, seed=0)
     labels = partitioning.partition(vectors, np.ones(500), 500 // AISLE, seed=0, gpu=gpu)[:, 0]
     return np.mean([np.bincount(aisle).max() / AISLE for aisle in labels.reshape(-1, AISLE)])
 

@@ -1,13 +1,19 @@
+import shutil
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import distgrow
+from distgrow.catalog.team import Team
 from distgrow.data.histories import Histories
 from distgrow.data.split import cases
 from distgrow.evaluation import metrics
+from distgrow.recommendation.ranking import Ranker
 from distgrow.run.folder import Run
+from distgrow.run.loading import load_network
 from tests import reference
 
 baselines = pytest.importorskip("distgrow.evaluation.baselines")
@@ -58,8 +64,13 @@ def test_baselines_equal_their_definitions(seed, drop_seen):
             np.add.at(counts, (events[:-k], events[k:]), 1 / k)
             np.add.at(counts, (events[k:], events[:-k]), 0.5 / k)
     counts /= np.maximum(counts.sum(1, keepdims=True), 1e-9)
-    popular = baselines.popularity_ranks(training, items, held, targets, drop_seen)
-    counted = baselines.transition_ranks(training, items, held, targets, drop_seen)
+    popular, counted = (
+        metrics.ranks_in(*rank(held, metrics.MISS, drop_seen), targets)
+        for rank in (
+            baselines.popularity(np.bincount(training.item, minlength=items)),
+            baselines.transitions(training, items, held),
+        )
+    )
     for case, target in enumerate(targets):
         history = held[case : case + 1].events()
         seen = history if drop_seen else []
@@ -75,9 +86,40 @@ def test_baselines_equal_their_definitions(seed, drop_seen):
 
 
 def test_reported_metrics_are_those_of_scoring_every_item(trained):
-    run, dense = Run(trained), reference.Dense(distgrow.load(trained)._network)
-    histories, targets = cases(run.data, run.split.test[:12])
-    found = metrics.model_ranks(distgrow.load(trained)._ranker, histories, targets, drop_seen=True)
+    run = Run(trained)
+    network, (histories, targets) = load_network(run, Team()), cases(run.data, run.split.test[:12])
+    found = metrics.model_ranks(Ranker(network), histories, targets, drop_seen=True)
     for case, target in enumerate(targets):
         history = histories[case : case + 1].events()
-        assert found[case] == rank_among(dense.probabilities(history.tolist()), target, history)
+        assert found[case] == rank_among(
+            reference.Dense(network).probabilities(history.tolist()), target, history
+        )
+
+
+def test_head_and_tail_make_up_the_whole_and_coverage_counts_listed_items(trained, tmp_path):
+    run = Run(shutil.copytree(trained, tmp_path / "run"))
+    report, (histories, targets) = distgrow.evaluate(run.path), cases(run.data, run.split.test)
+    order = np.argsort(-np.bincount(run.split.training(run.data).events()), kind="stable")
+    for figures in (report, report["network"], *report["baselines"].values()):
+        parts = figures["head"], figures["tail"]
+        assert parts[0]["events"] == np.isin(targets, order[:60]).sum()
+        assert sum(part["events"] * part["mrr@20"] for part in parts) == pytest.approx(
+            figures["mrr@20"] * report["events"]
+        )
+    lists = [order[~np.isin(order, histories[n : n + 1].events())][:10] for n in range(len(targets))]
+    assert report["baselines"]["popularity"]["coverage@10"] == len(np.unique(lists)) / 300
+    assert report["baselines"]["popularity"]["tail"]["hr@10"] == 0
+
+
+@pytest.mark.parametrize("kind", ["timestamp[s]", "date32", "int32"])
+def test_the_time_split_is_also_judged_against_what_was_popular_lately(tmp_path, kind):
+    """Items 0 to 29 are read for 90 days, and from then on items 30 to 33."""
+    rng, day = np.random.default_rng(0), np.arange(110, dtype=np.int32).repeat(20)
+    item = np.where(day < 90, rng.integers(0, 30, len(day)), rng.integers(30, 34, len(day)))
+    time = pa.array(day) if kind == "int32" else pa.array(day).cast("date32").cast(kind)
+    log = pa.table({"user": rng.integers(0, 200, len(day)), "item": item, "time": time})
+    distgrow.train(
+        log, tmp_path / "run", {"data.split": "time", "data.keep_seen": True, "train.max_steps": 2}
+    )
+    simple = distgrow.evaluate(tmp_path / "run")["baselines"]
+    assert simple["recent popularity"]["hr@5"] == 1 > simple["popularity"]["hr@5"]

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import numpy as np
 import torch
 
 from distgrow.evaluation import metrics
@@ -36,7 +37,8 @@ def _measure(partition, head, way, team):
         team.sum(stepper.step(batches.batch(step, team.rank, team.size), 0.3)).item() for step in range(3)
     ]
     ranker, histories = Ranker(network), tiny.histories(users=7, seed=5)
-    items, scores = ranker.rank(histories, 5, drop_seen=True)
+    lists = (each.rank(histories, 5, drop_seen=True) for each in (ranker, Ranker(tiny.mixture(network))))
+    items, scores = map(np.concatenate, zip(*lists, strict=True))
     return {
         "loss": [team.sum(loss).item(), *losses],
         "dense": dense.tolist(),

@@ -11,7 +11,10 @@ from distgrow.model.encoder import Encoder
 
 def encoder(fused, dim=12, heads=2, dropout=0.3):
     torch.manual_seed(0)
-    return Encoder(ModelSettings(dim=dim, layers=2, heads=heads, history=40, dropout=dropout), fused)
+    settings = ModelSettings(dim=dim, layers=2, heads=heads, history=40, dropout=dropout, convolution=2)
+    built = Encoder(settings, fused)
+    built.taps.data.normal_(std=0.3)
+    return built
 
 
 @pytest.mark.parametrize(("dim", "heads", "bf16"), [(12, 2, False), (64, 1, True)])

@@ -85,7 +85,7 @@ def test_divergence_never_reaches_a_checkpoint(shop, tmp_path, monkeypatch):
 
 def test_a_checkpoint_that_fails_halfway_costs_nothing(shop, tmp_path, monkeypatch):
     expected = distgrow.train(shop, tmp_path / "run", SHORT).recommend([1])
-    write = checkpoint._write
+    write = checkpoint.write
 
     def fill_up(path, tensors):
         if path.name == "dense.safetensors":
@@ -93,7 +93,7 @@ def test_a_checkpoint_that_fails_halfway_costs_nothing(shop, tmp_path, monkeypat
         write(path, tensors)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoint, "_write", fill_up)
+        patch.setattr(checkpoint, "write", fill_up)
         distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": 45})
     assert distgrow.load(tmp_path / "run").recommend([1]) == expected
     distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": 45})

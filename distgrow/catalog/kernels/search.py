@@ -7,8 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of
-from distgrow.catalog.kernels.vectors import HELPER, INLINE, KERNEL, Array, exponentiate, logits_of, threads
+from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of, total
+from distgrow.catalog.kernels.vectors import (
+    HELPER,
+    INLINE,
+    KERNEL,
+    Array,
+    exponentiate,
+    insert,
+    logits_of,
+    threads,
+)
 from distgrow.catalog.table import Table
 
 
@@ -26,15 +35,15 @@ def best_first(
     return torch.from_numpy(scores), torch.from_numpy(rows)
 
 
-@numba.njit(**INLINE)
-def _insert(scores: Array, rows: Array, score: Any, row: int) -> None:
-    place = len(scores)
-    while place and (score > scores[place - 1] or (score == scores[place - 1] and row < rows[place - 1])):
-        place -= 1
-        if place + 1 < len(scores):
-            scores[place + 1], rows[place + 1] = scores[place], rows[place]
-    if place < len(scores):
-        scores[place], rows[place] = score, row
+def along_paths(table: Table, top: Tensor, queries: Tensor, items: Array) -> Array:
+    """Log probabilities [users, n] of items; −inf for an item of −1 or of another shard."""
+    tree, scores = table.tree, np.full(items.shape, -np.inf, np.float32)
+    _walk(
+        rows_of(table.shard.weight), table.shard.bias.numpy(), table.low, table.high,
+        tree.start, tree.row, tree.group, tree.parent, tree.top, tree.widest,
+        top.numpy(), rows_of(queries.contiguous()), items.copy(), scores, min(len(top), threads()),
+    )  # fmt: skip
+    return scores
 
 
 @numba.njit(**INLINE)
@@ -97,7 +106,7 @@ def _search_users(
                     _push(bounds, groups, count, score, np.int64(below[row]))
                     count += 1
                 elif not _holds(seen, user << 32 | row):
-                    _insert(best, best_rows, score, row)
+                    insert(best, best_rows, score, row)
 
 
 @numba.njit(parallel=True, **KERNEL)
@@ -110,4 +119,45 @@ def _search(
         _search_users(
             weight, bias, low, high, start, level, below, top_groups, widest,
             top, queries, seen, allowed, scores, rows, np.int64(part), parts,
+        )  # fmt: skip
+
+
+@numba.njit(**HELPER)
+def _walk_users(
+    weight: Array, bias: Array, low: int, high: int,
+    start: Array, row_of: Array, group_of: Array, parent: Array, top_of: Array, widest: int,
+    top: Array, queries: Array, items: Array, scores: Array, part: int, parts: int,
+) -> None:  # fmt: skip
+    levels, logits = len(queries) // len(top), np.empty(widest + STRIDE, np.float32)
+    opened, sums = np.empty(levels * items.shape[1], np.int64), np.empty(levels * items.shape[1], np.float32)
+    for user in range(part, len(top), parts):
+        count = 0
+        for place, item in enumerate(items[user]):
+            if item < 0 or not low <= row_of[item] < high:
+                continue
+            row, score = np.int64(row_of[item]), top[user, top_of[group_of[row_of[item]]]]
+            for level in range(levels - 1, -1, -1):
+                group, query, at = group_of[row], load(queries, user * levels + level), 0
+                while at < count and opened[at] != group:
+                    at += 1
+                if at == count:
+                    size = start[group + 1] - start[group]
+                    peak = logits_of(query, weight, bias, start[group] - low, size, -1, logits)
+                    opened[at], sums[at] = group, peak + np.log(exponentiate(logits, size, peak, logits))
+                    count += 1
+                score += total(load(weight, row - low) * query) + bias[row - low] - sums[at]
+                row = parent[group]
+            scores[user, place] = score
+
+
+@numba.njit(parallel=True, **KERNEL)
+def _walk(
+    weight: Array, bias: Array, low: int, high: int,
+    start: Array, row_of: Array, group_of: Array, parent: Array, top_of: Array, widest: int,
+    top: Array, queries: Array, items: Array, scores: Array, parts: int,
+) -> None:  # fmt: skip
+    for part in numba.prange(parts):
+        _walk_users(
+            weight, bias, low, high, start, row_of, group_of, parent, top_of, widest,
+            top, queries, items, scores, np.int64(part), parts,
         )  # fmt: skip

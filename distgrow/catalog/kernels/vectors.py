@@ -1,4 +1,4 @@
-"""The steps of a softmax over consecutive rows, which all the Numba kernels share."""
+"""The steps that the Numba kernels share: a softmax over consecutive rows, and a top-k list."""
 
 import threading
 from typing import Any
@@ -59,6 +59,18 @@ def combine(coefficients: Array, rows: Array, low: int, size: int, ahead: int) -
     if size % 2:
         even += load(rows, low + size - 1) * coefficients[size - 1]
     return even + odd
+
+
+@numba.njit(**INLINE)
+def insert(scores: Array, rows: Array, score: Any, row: int) -> None:
+    """Offer a row to a list that is kept best first, equal scores in the order of their rows."""
+    place = len(scores)
+    while place and (score > scores[place - 1] or (score == scores[place - 1] and row < rows[place - 1])):
+        place -= 1
+        if place + 1 < len(scores):
+            scores[place + 1], rows[place + 1] = scores[place], rows[place]
+    if place < len(scores):
+        scores[place], rows[place] = score, row
 
 
 def threads() -> int:

@@ -1,0 +1,90 @@
+"""The network and the memory as one distribution.
+
+P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist
+and it is one elsewhere. The shortlist follows from the history alone, not from k or from any filter.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgrow.catalog.topk import Search, log_probabilities, top_k
+from distgrow.catalog.tree import Tree
+from distgrow.data.arrays import owners, stable_order
+from distgrow.data.histories import Histories
+from distgrow.memory.gate import Gate, inputs_of, with_rest
+from distgrow.memory.shortlist import FROM_NETWORK, shortlist
+from distgrow.memory.transitions import Transitions
+from distgrow.model.network import Network
+
+
+@dataclass(frozen=True)
+class Mixture:
+    network: Network
+    transitions: Transitions
+    gate: Gate
+
+    @property
+    def tree(self) -> Tree:
+        return self.network.tree
+
+    @cached_property
+    def _everything(self) -> np.ndarray:
+        return self.tree.reaching(None)
+
+    @cached_property
+    def _keep_seen(self) -> bool:
+        return bool(self.network.settings.data.keep_seen)
+
+    def shortlists(self, histories: Histories, search: Search) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """Items [users, places], the network's log probabilities of them, and the gate's inputs."""
+        table, seen = self.network.table, None if self._keep_seen else histories
+        likeliest, scores = top_k(table, search, FROM_NETWORK, seen, self._everything)
+        items, evidence = shortlist(self.transitions, histories, likeliest, self._keep_seen)
+        scores = np.concatenate([scores, log_probabilities(table, search, items[:, FROM_NETWORK:])], 1)
+        return items, scores, inputs_of(evidence, scores)
+
+    @torch.inference_mode()
+    def top_k(
+        self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `Network.top_k`."""
+        search = self.network.search(histories)
+        listed, plain, inputs = self.shortlists(histories, search)
+        weights = with_rest(torch.from_numpy(plain), self.gate(inputs))
+        total, scores = weights.logsumexp(1, keepdim=True).numpy(), weights.numpy()[:, :-1]
+        scores[~allowed[self.tree.row[listed]] | (listed < 0)] = -np.inf
+        if drop_seen and self._keep_seen:
+            keys = owners(histories.lengths).astype(np.int64) << 32 | histories.events()
+            scores[np.isin(np.arange(len(listed))[:, None] << 32 | listed, keys)] = -np.inf
+        items, scores = _best(listed, scores, k)
+        # Off the shortlist, no item beats the last of the network's likeliest, unless it has been seen.
+        unsure = ~(scores[:, -1] > plain[:, FROM_NETWORK - 1]) | (not drop_seen and not self._keep_seen)
+        if len(users := np.flatnonzero(unsure)):
+            left_out = _joined(listed[users], histories[users] if drop_seen else None)
+            more, theirs = top_k(self.network.table, search[users], k, left_out, allowed)
+            items[users], scores[users] = _best(
+                np.hstack([items[users], more]), np.hstack([scores[users], theirs]), k
+            )
+        if np.isfinite(total).all():
+            return items, scores - total
+        return items, np.where(np.isfinite(total), scores - np.nan_to_num(total), np.inf)  # damaged weights
+
+
+def _best(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    if scores.shape[1] < k:
+        short = (0, 0), (0, k - scores.shape[1])
+        items, scores = np.pad(items, short), np.pad(scores, short, constant_values=-np.inf)
+    best = np.arange(len(items))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    scores = scores[best]
+    return np.where(scores > -np.inf, items[best], -1), scores
+
+
+def _joined(listed: np.ndarray, histories: Histories | None) -> Histories:
+    user, item = np.nonzero(listed >= 0)[0], listed[listed >= 0]
+    if histories is not None:
+        user, item = np.append(user, owners(histories.lengths)), np.append(item, histories.events())
+    return Histories.packed(item[stable_order(user)], np.bincount(user, minlength=len(listed)))
