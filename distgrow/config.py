@@ -54,6 +54,7 @@ class ModelSettings:
 @dataclass(frozen=True)
 class FadingSettings:
     rank: int | None = setting(None, "Number of item clusters, r.", kind=int, least=1)
+    partition: str = setting("kmeans", "How items are put in clusters.", choices=("kmeans", "random"))
     kind: str = setting(
         "hybrid", "What replaces a faded item.", choices=("pointwise", "pairwise", "hybrid", "adaptive")
     )
@@ -61,6 +62,12 @@ class FadingSettings:
     schedule: str = setting("geometric", "How fast preference fades.", choices=("geometric", "loglinear"))
     sigma_min: float = setting(1e-3, "−log α at t = 0 (geometric); α at t = 1 (log-linear).", least=1e-6)
     sigma_max: float = setting(10.0, "−log α at t = 1 (geometric).", most=50)
+    draws: str = setting(
+        "importance",
+        "How t and x_t are drawn; the expected loss is the same.",
+        choices=("importance", "plain"),
+    )
+    curriculum: int = setting(0, "Steps over which training spreads from the late times to all.")
     non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
     guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")
     steps: int = setting(20, "Steps of the growing chain.", least=1)

@@ -92,15 +92,17 @@ class Dense:
         if not self.head:
             return total
         rows = self.tree.row[targets].astype(np.int64)
-        draws = self.head.fade(rows, batch.keys[real])
-        for weight, user, row, t, faded, anonymous in zip(weights, users, rows, *draws, strict=True):
+        draws = self.head.fade(rows, batch.keys[real], batch.step)
+        for weight, user, row, t, faded, anonymous, importance in zip(
+            weights, users, rows, *draws, strict=True
+        ):
             cluster = self.siblings(row)
             row, faded = row - cluster[0], faded - cluster[0]
             alpha, beta = retention(torch.tensor(t).double(), self.head.settings)
             ratios = self.log_ratios(cluster, faded, t, self.head.non_preference if anonymous else user)
             chance = transition(self.fading(cluster), alpha)[faded, row]
             entropy = score_entropy(self.fading(cluster), alpha, row, faded, ratios)
-            total = total + weight * beta * entropy * chance / chance.detach()
+            total = total + weight * float(importance) * beta * entropy * chance / chance.detach()
         return total
 
     def grown(self, user, rows, key):

@@ -1,4 +1,4 @@
-"""RecTools' SASRec, and its eSASRec (the same with LiGR layers and sampled softmax) and its HSTU, as a contestant."""
+"""RecTools' SASRec, eSASRec (the same with LiGR layers and sampled softmax) and HSTU, as a contestant."""
 
 from functools import partial
 

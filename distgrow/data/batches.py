@@ -24,6 +24,7 @@ class Batch:
     weight: Any  # of each target in the loss; zero for the filler at an epoch's end
     keys: Any  # of each target's random draws
     targets: int  # real ones, over all workers
+    step: int
 
     @property
     def item(self) -> Any:
@@ -78,4 +79,4 @@ class Batches:
         event = self._users.start[user] + places - self._line[user]
         keys = noise.mix(noise.mix(places, self._seed), step).view(np.int64)
         weight = (real * _recency(self._users.stop[user] - 2 - event) / self._mean_weight).astype(np.float32)
-        return Batch(self._users.item[np.stack([event, event + 1])], user, weight, keys, targets)
+        return Batch(self._users.item[np.stack([event, event + 1])], user, weight, keys, targets, step)

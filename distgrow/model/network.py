@@ -113,7 +113,7 @@ class Network(nn.Module):
         skip = 0 * rows - 1
         if self.ratio:
             target = vectors.index_select(0, upload(places[:, -1], device))
-            query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, batch.keys.ravel())
+            query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, batch)
             queries = torch.cat([queries.float(), query[:, None]], 1)
         lse = self.table.log_partition(queries.flatten(0, 1), groups[1].ravel(), skip.ravel()).view(
             rows.shape

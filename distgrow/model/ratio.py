@@ -14,6 +14,8 @@ from distgrow.catalog.team import upload
 from distgrow.catalog.topk import WithinCluster
 from distgrow.config import FadingSettings
 from distgrow.data import noise
+from distgrow.data.batches import Batch
+from distgrow.fading.draws import draw_fading
 from distgrow.fading.entropy import score_entropy
 from distgrow.fading.growing import grow, pin
 from distgrow.fading.schedule import retention
@@ -39,18 +41,21 @@ class RatioHead(nn.Module):
     def query(self, faded: Tensor, t: Tensor, user: Tensor) -> Tensor:
         return self.out(F.gelu(self._state(faded, t) + self.of_user(user))).float()
 
-    def fade(self, rows: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Algorithm 1's draws for each target: t, the row x_t, and whether φ stands in for the user."""
-        t = noise.uniform(keys, 0).astype(np.float32)
-        kept = noise.uniform(keys, 1) < retention(torch.from_numpy(t), self.settings)[0].numpy()
+    def fade(self, rows: np.ndarray, keys: np.ndarray, step: int) -> tuple[np.ndarray, ...]:
+        """Algorithm 1's draws for each target: t, the row x_t, and whether φ stands in for the user.
+
+        The last array is each draw's importance weight.
+        """
+        t, kept, weight = draw_fading(noise.uniform(keys, 0), noise.uniform(keys, 1), step, self.settings)
         drawn = self.replacement.draw(self.table.tree.group[rows], noise.uniform(keys, 2))
-        return t, np.where(kept, rows, drawn), noise.uniform(keys, 3) < self.settings.non_preference
+        return t, np.where(kept, rows, drawn), noise.uniform(keys, 3) < self.settings.non_preference, weight
 
     def ask(
-        self, user: Tensor, rows: np.ndarray, target: Tensor, keys: np.ndarray
+        self, user: Tensor, rows: np.ndarray, target: Tensor, batch: Batch
     ) -> tuple[Tensor, np.ndarray, Callable[[Tensor], Tensor]]:
         """Queries for the targets' clusters, the row x_t that each skips, and log-sum-exps → losses."""
-        device, (times, faded_rows, anonymous) = user.device, self.fade(rows, keys)
+        device = user.device
+        times, faded_rows, anonymous, weight = self.fade(rows, batch.keys.ravel(), batch.step)
         vectors, places = self.table.lookup(faded_rows)
         faded, t = vectors.index_select(0, upload(places, device)), upload(times, device)
         query = self.query(
@@ -61,15 +66,19 @@ class RatioHead(nn.Module):
         kept, (alpha, beta) = upload(rows == faded_rows, device), retention(t, self.settings)
 
         def loss(lse: Tensor) -> Tensor:
-            return beta * score_entropy(
-                alpha=alpha,
-                kept=kept,
-                mu_target=mu_target,
-                mu_faded=mu_faded,
-                target_ratio=(query * target).sum(1) * ~kept,
-                total=lse.exp() + 1,
-                mean_ratio=(query * (summary.mean - mu_faded[:, None] * faded)).sum(1),
-                mu_log_mu=summary.mu_log_mu,
+            return (
+                upload(weight, device)
+                * beta
+                * score_entropy(
+                    alpha=alpha,
+                    kept=kept,
+                    mu_target=mu_target,
+                    mu_faded=mu_faded,
+                    target_ratio=(query * target).sum(1) * ~kept,
+                    total=lse.exp() + 1,
+                    mean_ratio=(query * (summary.mean - mu_faded[:, None] * faded)).sum(1),
+                    mu_log_mu=summary.mu_log_mu,
+                )
             )
 
         return query, faded_rows, loss

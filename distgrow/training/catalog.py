@@ -17,6 +17,9 @@ def build_catalog(training: Histories, items: int, settings: Settings) -> tuple[
     counts = np.bincount(training.events(), minlength=items)
     width, gpu = max(64, chosen(settings.model.dim)), settings.train.device != "cpu"
     factors = cooccurrence_factors(training, items, width, settings.seed)
-    labels = partition(factors, counts, chosen(settings.fading.rank), settings.seed, gpu)
+    clustered = factors
+    if settings.fading.partition == "random":
+        clustered = np.random.default_rng(settings.seed).permutation(factors)
+    labels = partition(clustered, counts, chosen(settings.fading.rank), settings.seed, gpu)
     tree = Tree.of(labels, counts, negative=settings.model.head == "ratio" and has_negative(settings.fading))
     return tree, starting_vectors(tree, factors)

@@ -84,4 +84,4 @@ class Stepper:
     def _step_on_device(
         self, numbers: Tensor, pairs: Tensor, user: Tensor, weight: Tensor, keys: Tensor
     ) -> Tensor:
-        return self._step(Batch(pairs, user, weight, keys, weight.numel()), *numbers)
+        return self._step(Batch(pairs, user, weight, keys, targets=0, step=0), *numbers)  # neither is read

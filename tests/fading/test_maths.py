@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgrow.config import FadingSettings
+from distgrow.fading.draws import draw_fading
 from distgrow.fading.entropy import score_entropy, xlogx
 from distgrow.fading.growing import grow
 from distgrow.fading.schedule import retention
@@ -143,3 +144,23 @@ def test_the_consistent_chain_ends_in_the_distribution_that_gave_its_ratios(kind
             marginal[x] * step(mu, float(now / then), x, consistent_ratios(p, mu, now, x)) for x in moves
         )
     torch.testing.assert_close(marginal, p, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("draws", ["importance", "plain"])
+@pytest.mark.parametrize("schedule", ["geometric", "loglinear"])
+def test_weighted_draws_are_uniform_in_time_and_keep_the_target_with_chance_alpha(draws, schedule):
+    settings, uniform = (
+        FadingSettings(draws=draws, schedule=schedule),
+        np.random.default_rng(0).random((2, 10**6)),
+    )
+    t, kept, weight = draw_fading(*uniform, 0, settings)
+    alpha = retention(torch.arange(0.0005, 1, 0.001), settings)[0].view(10, 100).mean(1).numpy()
+    for chosen, wanted in ((kept, alpha), (~kept, 1 - alpha)):
+        found = np.histogram(t, 10, (0, 1), weights=weight * chosen)[0] / 10**5
+        np.testing.assert_allclose(found, wanted, rtol=0.05, atol=1e-3)
+
+
+def test_a_curriculum_starts_with_the_late_times():
+    settings, uniform = FadingSettings(curriculum=100), np.random.default_rng(0).random((2, 10**4))
+    earliest = [draw_fading(*uniform, step, settings)[0].min() for step in (0, 50, 100)]
+    assert earliest == pytest.approx([0.7, 0.35, 0], abs=0.01)

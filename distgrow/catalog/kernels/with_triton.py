@@ -14,8 +14,9 @@ from distgrow.catalog.blocks import MASKED
 from distgrow.catalog.kernels import RowStep, Shard
 
 # A cluster meets few queries in a step, and 16 is the least for `tl.dot`.
-SCORING = {"QUERIES": 16, "ROWS": 32, "num_warps": 1, "num_stages": 2}
-DESCENDING = {"QUERIES": 16, "ROWS": 32, "num_warps": 2, "num_stages": 1}
+SCORING = {"QUERIES": 16, "ROWS": 16}
+DESCENDING = {"QUERIES": 16, "ROWS": 32}
+_WARP_SHARE = 2048  # numbers of a tile of rows; more would not stay in a warp's registers
 _UPDATED_ROWS = 32
 _MASKED = tl.constexpr(MASKED)
 
@@ -65,9 +66,8 @@ def _widths(dim: int) -> dict[str, int]:
 
 
 def _fitted(tiling: dict[str, int], dim: int) -> dict[str, int]:
-    """Wider rows get more warps, so that a thread's share of a tile stays in its registers."""
-    warps = min(8, tiling["num_warps"] * triton.next_power_of_2(triton.cdiv(dim, 64)))
-    return tiling | _widths(dim) | {"num_warps": warps}
+    warps = _widths(dim)["PADDED"] * tiling["ROWS"] // _WARP_SHARE
+    return tiling | _widths(dim) | {"num_warps": min(8, max(1, warps)), "num_stages": 1}
 
 
 def score(shard: Shard, queries: Tensor, skip: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
@@ -141,17 +141,21 @@ def score_kernel(
     if count > 0:
         asked = tl.arange(0, QUERIES) < count
         query = tl.load(order + first + tl.arange(0, QUERIES), asked, other=0)
+        # Each tile is asked for before it is needed, so that the waits for memory overlap.
+        column, weight, bias = tl.arange(0, ROWS), weight + start * DIM, bias + start
+        coming = _load(weight, column, column < size, DIM, PADDED)
+        biases = tl.load(bias + column, column < size, other=_MASKED)
         q = _load(queries, query, asked, DIM, PADDED)
         skipped = (tl.load(skip + query) - start).to(tl.int32)
         peak = tl.full((QUERIES,), _MASKED, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         weighted = tl.zeros((QUERIES, PADDED), tl.float32)
         for done in range(0, size, ROWS):
-            column = done + tl.arange(0, ROWS)
-            e = _load(weight + start * DIM, column, column < size, DIM, PADDED).to(q.dtype)
-            logits = tl.dot(q, tl.trans(e), input_precision="ieee")
-            logits += tl.load(bias + start + column, column < size, other=_MASKED)[None, :]
-            logits = tl.where(column[None, :] != skipped[:, None], logits, _MASKED)
+            e, later = coming.to(q.dtype), done + ROWS + column
+            coming = _load(weight, later, later < size, DIM, PADDED)
+            logits = tl.dot(q, tl.trans(e), input_precision="ieee") + biases[None, :]
+            biases = tl.load(bias + later, later < size, other=_MASKED)
+            logits = tl.where(done + column[None, :] != skipped[:, None], logits, _MASKED)
             higher = tl.maximum(peak, tl.max(logits, 1))
             p, shrink = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
             total = total * shrink + tl.sum(p, 1)
@@ -179,6 +183,15 @@ def _update(
 
 
 @triton.jit
+def _asking(
+    queries: tl.tensor, skip: tl.tensor, lse: tl.tensor, scale: tl.tensor, query: tl.tensor, real: tl.tensor,
+    DIM: tl.constexpr, PADDED: tl.constexpr,
+) -> tuple:  # fmt: skip
+    q, skipped = _load(queries, query, real, DIM, PADDED), tl.load(skip + query, real, other=-1)
+    return q, skipped, tl.load(lse + query, real, other=-_MASKED), tl.load(scale + query, real, other=0.0)
+
+
+@triton.jit
 def descend_kernel(
     weight: tl.tensor, bias: tl.tensor, queries: tl.tensor, skip: tl.tensor,
     order: tl.tensor, work: tl.tensor, lse: tl.tensor, scale: tl.tensor,
@@ -187,20 +200,24 @@ def descend_kernel(
 ) -> None:  # fmt: skip
     start, size, first, count = _my_work(work)
     if size > 0:
-        column = tl.arange(0, ROWS)
+        column, place, order = tl.arange(0, ROWS), tl.arange(0, QUERIES), order + first
         row, real = start + column, column < size
+        query = tl.load(order + place, place < count, other=0)
         e, before = _load(weight, row, real, DIM, PADDED), tl.load(moment + row, real, other=0.0)
         slot, biases = tl.load(slots + row, real, other=-1), tl.load(bias + row, real, other=_MASKED)
-        rounded = e.to(queries.dtype.element_ty)
+        # While a tile of queries is used, the next is on its way, and the numbers of the one after that.
+        coming = _asking(queries, skip, lse, scale, query, place < count, DIM, PADDED)
+        query = tl.load(order + QUERIES + place, QUERIES + place < count, other=0)
         total = _load(direct, slot, slot >= 0, DIM, PADDED)
+        rounded = e.to(queries.dtype.element_ty)
         for done in range(0, count, QUERIES):
-            asked = done + tl.arange(0, QUERIES) < count
-            query = tl.load(order + first + done + tl.arange(0, QUERIES), asked, other=0)
-            q = _load(queries, query, asked, DIM, PADDED)
-            skipped = (tl.load(skip + query) - start).to(tl.int32)
+            q, skipped, sums, scales = coming
+            later = done + QUERIES + place
+            coming = _asking(queries, skip, lse, scale, query, later < count, DIM, PADDED)
+            query = tl.load(order + QUERIES + later, QUERIES + later < count, other=0)
             logits = tl.dot(rounded, tl.trans(q), input_precision="ieee") + biases[:, None]
-            p = tl.exp(logits - tl.load(lse + query, asked, other=-_MASKED)[None, :])
-            p = tl.where(column[:, None] != skipped[None, :], p * tl.load(scale + query)[None, :], 0.0)
+            p = tl.exp(logits - sums[None, :]) * scales[None, :]
+            p = tl.where(column[:, None] != (skipped - start).to(tl.int32)[None, :], p, 0.0)
             total = tl.dot(p.to(q.dtype), q, total, input_precision="ieee")
         _update(weight, moment, slots, rule, row, real, e, before, total, DIM, PADDED)
 
