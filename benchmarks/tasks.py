@@ -17,6 +17,7 @@ COLUMNS = ["user_id", "item_id", "timestamp"]
 EVALUATED_USERS = 5_000
 MIN_EVENTS = 3
 SEED = 0
+WEEK_BEFORE_THE_END = "2019-02-21 23:00"  # of Brunch
 
 
 def make_task(name: str, data: Path, work: Path) -> Path:

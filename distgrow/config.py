@@ -90,7 +90,9 @@ class TrainSettings:
     batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
     lr: float = setting(4e-3, "Peak learning rate of the dense part.")
     table_lr: float | None = setting(None, "Peak learning rate of the item table.", kind=float)
-    table_decay: float = setting(0.4, "Weight decay of a row that every step touches, over an epoch.")
+    table_decay: float | None = setting(
+        None, "Weight decay of a row that every step touches, over an epoch.", kind=float
+    )
     device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
     precision: str = setting(
         "auto", "Of matrix products; auto is bf16 on hardware that has it.",

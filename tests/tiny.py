@@ -32,6 +32,7 @@ _SMALL = {
     "model.convolution": 2,
     "model.cluster_input": 0.5,
     "train.table_lr": 0.15,
+    "train.table_decay": 0.4,
     "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},
     "train": {"precision": "fp32"},
 }

@@ -11,6 +11,7 @@ from distgrow.data.histories import Histories
 from distgrow.errors import UserError
 
 FLAT_CATALOG = 50_000  # items; a larger catalog gets small, nested clusters
+DENSE = 100  # targets for each item, from which a deeper encoder pays
 LEAST_STEPS = 600
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
 # The splits that reproduce papers fix whether seen items are ranked.
@@ -25,23 +26,26 @@ def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any
     targets = int(np.maximum(training.lengths - 1, 0).sum())
     fixed = _KEEP_SEEN.get(settings.data.split)
     sample = training[:: max(1, targets // 2_000_000)]
-    batch, epochs = _power_of_two(4 * math.sqrt(targets), 512, 16384), 16 * min(1, 1e6 / targets) ** 0.85
-    large, dense = items > FLAT_CATALOG, targets >= 100 * items
+    batch, passes = _power_of_two(4 * math.sqrt(targets), 512, 16384), min(1, 1e6 / targets)
+    large, dense, few = items > FLAT_CATALOG, targets >= DENSE * items, targets <= 5e5
+    long = targets >= 100 * np.count_nonzero(training.lengths)
+    epochs = 12 * passes if large and not dense else (24 if dense else 16) * passes**0.85
     return {
-        "model.dim": 64,
-        "model.convolution": 2 if dense else 0,
-        "model.cluster_input": 1.0 if large else 0.3,
-        "train.table_lr": 0.15,
         "data.keep_seen": sample.repeat_rate() > REPEAT_RATE if fixed is None else fixed,
         # On a large, sparse catalog the table limits accuracy, and a second block only costs time.
-        "model.layers": 1 if large and not dense else 2,
-        "model.history": 10 if settings.data.split == "user" else 50,
-        "model.dropout": 0.0 if targets > 5e6 else 0.2 if targets > 5e5 else 0.4,
-        "fading.rank": round(
-            items / 64 if items > FLAT_CATALOG else max(0.6 * math.sqrt(items), items / 200)
+        "model.dim": 128 if large and targets > 5e6 else 64,
+        "model.layers": 3 if dense and not few else 1 if large else 2,
+        "model.history": 10 if settings.data.split == "user" else 100 if long else 50,
+        "model.dropout": 0.0 if targets > 5e6 else 0.4 if few else 0.1 if dense else 0.2,
+        "model.convolution": 2 if dense else 0,
+        "model.cluster_input": 1.0 if large or dense else 0.3,
+        "fading.rank": max(
+            1, round(items / 64 if large else max(min(9, 0.6 * math.sqrt(items)), items / 400))
         ),
         "train.batch": batch,
         "train.epochs": float(np.clip(round(max(epochs, LEAST_STEPS * batch / targets)), 1, 100)),
+        "train.table_lr": 0.15 if large or dense else 0.08,
+        "train.table_decay": 0.4 if large or dense else 0.8,
     }
 
 

@@ -66,7 +66,7 @@ class Stepper:
 
     def step(self, batch: Batch, rate: float) -> Tensor:
         """Train on a batch at `rate` times the peak learning rates."""
-        keep = math.exp(-rate * self._settings.table_decay * batch.targets / self._events)
+        keep = math.exp(-rate * chosen(self._settings.table_decay) * batch.targets / self._events)
         # The engine averages over the workers, so this unit leaves the gradient of the mean loss.
         numbers = rate, keep, batch.targets / self.network.team.size
         if not self.network.replayable:

@@ -1,0 +1,146 @@
+"""Train and test on the public data sets, and write the tables in docs/accuracy.md.
+
+Jobs use a GPU where there is one. Results that the work folder already holds are kept.
+"""
+
+import argparse
+import json
+import multiprocessing
+import shutil
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.tasks import WEEK_BEFORE_THE_END, make_task
+from benchmarks.timing import ROOT
+from distgrow import api
+from distgrow.catalog.team import Team
+from distgrow.data.split import cases
+from distgrow.evaluation import metrics
+from distgrow.model.network import Network
+from distgrow.recommendation.ranking import Ranker
+from distgrow.run import checkpoint
+from distgrow.run.folder import Run
+
+AMAZON, SEEDS, VARIANTS = ("beauty", "toys", "sports"), (0, 1, 2), ("hybrid", "adaptive")
+LEAVE_ONE_OUT = {"data.split": "leave-one-out"}
+FULL_SOFTMAX = LEAVE_ONE_OUT | {"fading.rank": 1, "model.memory": False}
+PAPERS_SPLIT = {"data.split": "given", "data.keep_seen": True, "model.history": 10}
+RATIO = FULL_SOFTMAX | {
+    "model.head": "ratio",
+    "model.history": 10,
+    "train.table_lr": 0.15,
+    "train.table_decay": 0.4,
+}
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "hybrid": {},
+    **{kind: {"fading.kind": kind} for kind in ("pointwise", "pairwise", "adaptive")},
+    "no non-preference user": {"fading.non_preference": 0},
+    "plain draws": {"fading.draws": "plain"},
+    "curriculum": {"fading.curriculum": 500},
+    **{f"rank {rank}": {"fading.rank": rank} for rank in (4, 16, 64, 256)},
+    "rank 64, random partition": {"fading.rank": 64, "fading.partition": "random"},
+}
+GUIDANCES, CHAIN_STEPS = (0, 1, 2, 5, 10), (1, 2, 5, 10, 20, 50)
+ABLATED_USERS = 8000
+
+
+@dataclass(frozen=True)
+class Job:
+    data: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    preset: str | None = None  # in jobs/
+
+
+def jobs() -> dict[str, Job]:
+    found = {"leave-one-out/brunch-0": Job("brunch", LEAVE_ONE_OUT)}
+    found["accurate/brunch-0"] = Job("brunch", LEAVE_ONE_OUT, "accurate")
+    found["time/brunch-0"] = Job("brunch", {"data.split_at": WEEK_BEFORE_THE_END})
+    found["leave-one-out/ml-1m-0"] = Job("ml-1m", LEAVE_ONE_OUT)
+    found["full-softmax/ml-1m-0"] = Job("ml-1m", FULL_SOFTMAX)
+    for seed in SEEDS:
+        for data in AMAZON:
+            found[f"leave-one-out/{data}-{seed}"] = Job(data, LEAVE_ONE_OUT | {"seed": seed})
+            found[f"papers-split/{data}-{seed}"] = Job(data, PAPERS_SPLIT | {"seed": seed})
+        found[f"full-softmax/beauty-{seed}"] = Job("beauty", FULL_SOFTMAX | {"seed": seed})
+    for variant in VARIANTS:
+        found |= {
+            f"{variant}/{data}-0": Job(data, {"data.split": "given"}, f"paper/{variant}-{data}")
+            for data in AMAZON
+        }
+    return found | {f"ablation/{name}": Job("beauty", RATIO | changes) for name, changes in ABLATIONS.items()}
+
+
+def ablated(run: Run, device: torch.device, sweep: bool) -> dict[str, float]:
+    """Validation NDCG@10 under settings that only affect ranking."""
+    places = np.random.default_rng(0).permutation(run.split.valid)[:ABLATED_USERS]
+    histories, targets = cases(run.data, places)
+
+    def ndcg(**changes: Any) -> float:
+        network = Network(run.settings.updated({"fading": changes}), run.tree, Team(device))
+        checkpoint.load(run, checkpoint.delivered_step(run), network)
+        return metrics.means(metrics.model_ranks(Ranker(network), histories, targets, True))["ndcg@10"]
+
+    found = {}
+    for ranking in ("chain", "expected"):
+        found[ranking] = ndcg(ranking=ranking)
+        if sweep:
+            found |= {f"{ranking}, w = {w}": ndcg(ranking=ranking, guidance=w) for w in GUIDANCES}
+            found |= {f"{ranking}, {n} steps": ndcg(ranking=ranking, steps=n) for n in CHAIN_STEPS}
+    return found
+
+
+def measure(name: str, data: Path, work: Path) -> None:
+    job, out = jobs()[name], work / "accuracy-runs" / name
+    shutil.rmtree(out, ignore_errors=True)
+    if job.settings.get("data.split") == "given":
+        log, valid, test = (
+            data / "paper-split" / job.data / f"{p}.parquet" for p in ("train", "valid", "test")
+        )
+    else:
+        log, valid, test = make_task(job.data, data, work) / "events.parquet", None, None
+    config, began = job.preset and ROOT / "jobs" / f"{job.preset}.yaml", time.perf_counter()
+    state = api.fit(log, out, job.settings, config=config, workers=1, valid=valid, test=test)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    result = {"device": device.type, "seconds": time.perf_counter() - began, "validation": state["best"]}
+    if name.startswith("ablation/"):
+        result["rankings"] = ablated(Run(out), device, sweep=name == "ablation/hybrid")
+    else:
+        result |= {"memory": Run(out).remembered(), "test": api.evaluate(out, workers=1)}
+    path = work / "accuracy" / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(result, indent=1))
+    shutil.rmtree(out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets that docs/benchmarks.md describes")
+    parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
+    parser.add_argument("--only", nargs="+", metavar="GLOB", help="run just these jobs, and write no tables")
+    parser.add_argument("--parallel", type=int, default=1, metavar="N", help="jobs at a time")
+    args = parser.parse_args()
+    results = args.work / "accuracy"
+    names = [name for name in jobs() if not (results / f"{name}.json").exists()]
+    names = [name for name in names if any(map(Path(name).match, args.only or ["*"]))]
+    for data in {jobs()[name].data for name in names}:  # before jobs could race to write it
+        make_task(data, args.data, args.work)
+    threads = max(1, torch.get_num_threads() // args.parallel)
+    with ProcessPoolExecutor(
+        args.parallel, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,)
+    ) as pool:
+        for done in [pool.submit(measure, name, args.data, args.work) for name in names]:
+            done.result()
+    if not args.only:
+        from benchmarks import accuracy_report
+
+        accuracy_report.write(results, ROOT / "docs" / "accuracy.md")
+
+
+if __name__ == "__main__":
+    main()

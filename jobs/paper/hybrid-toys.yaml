@@ -1,0 +1,22 @@
+# The paper's hybrid model for Amazon Toys. docs/paper.md has the command and the results.
+# From its Table 6:
+train.lr: 0.001
+model.dim: 256
+fading.kind: hybrid
+fading.non_preference: 0.2
+fading.steps: 20
+fading.guidance: 10
+fading.item_share: 0.9999
+# Its model and protocol:
+model.head: ratio
+model.history: 10
+model.cluster_input: 0
+model.memory: false
+fading.rank: 1
+fading.ranking: chain
+data.keep_seen: true
+# distgrow's own:
+train.batch: 1024
+train.epochs: 8
+train.table_lr: 0.15
+train.table_decay: 0.4
