@@ -33,18 +33,23 @@ FULL_SOFTMAX = LEAVE_ONE_OUT | {"fading.rank": 1, "model.memory": False}
 PAPERS_SPLIT = {"data.split": "given", "data.keep_seen": True, "model.history": 10}
 RATIO = FULL_SOFTMAX | {
     "model.head": "ratio",
+    "fading.kind": "hybrid",
     "model.history": 10,
     "train.table_lr": 0.15,
     "train.table_decay": 0.4,
 }
 ABLATIONS: dict[str, dict[str, Any]] = {
-    "hybrid": {},
-    **{kind: {"fading.kind": kind} for kind in ("pointwise", "pairwise", "adaptive")},
+    **{kind: {"fading.kind": kind} for kind in ("hybrid", "pointwise", "pairwise", "adaptive")},
+    **{
+        f"{kind}, no offset": {"fading.kind": kind, "fading.offset": False}
+        for kind in ("hybrid", "pointwise")
+    },
     "no non-preference user": {"fading.non_preference": 0},
     "plain draws": {"fading.draws": "plain"},
     "curriculum": {"fading.curriculum": 500},
     **{f"rank {rank}": {"fading.rank": rank} for rank in (4, 16, 64, 256)},
     "rank 64, random partition": {"fading.rank": 64, "fading.partition": "random"},
+    "rank 64, pointwise": {"fading.rank": 64, "fading.kind": "pointwise"},
 }
 GUIDANCES, CHAIN_STEPS = (0, 1, 2, 5, 10), (1, 2, 5, 10, 20, 50)
 ABLATED_USERS = 8000

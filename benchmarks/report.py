@@ -11,7 +11,7 @@ from benchmarks.targets import Results, best, goals, sooner, useful_flops
 
 CONTESTS = {"brunch": ("baseline",)} | dict.fromkeys(("beauty", "ml-1m", "toys"), ("rectools", "baseline"))
 CATALOGS = (10_000, 100_000, 1_000_000, 10_000_000)
-_CHAIN = {"model.head": "ratio", "fading.ranking": "chain"}  # the same work as the dense version's
+_CHAIN = {"model.head": "ratio", "fading.kind": "hybrid", "fading.ranking": "chain"}  # the dense version's
 _RANK_1 = {"fading.rank": 1, "train.batch": 1000}
 AT_HALF_A_MILLION: dict[str, dict[str, Any]] = {
     "consistent, rank r": {},

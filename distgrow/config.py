@@ -55,8 +55,8 @@ class ModelSettings:
 class FadingSettings:
     rank: int | None = setting(None, "Number of item clusters, r.", kind=int, least=1)
     partition: str = setting("kmeans", "How items are put in clusters.", choices=("kmeans", "random"))
-    kind: str = setting(
-        "hybrid", "What replaces a faded item.", choices=("pointwise", "pairwise", "hybrid", "adaptive")
+    kind: str | None = setting(
+        None, "What replaces a faded item.", kind=str, choices=("pointwise", "pairwise", "hybrid", "adaptive")
     )
     item_share: float = setting(0.99, "λ: the items' share of a hybrid or adaptive fading.", most=1)
     schedule: str = setting("geometric", "How fast preference fades.", choices=("geometric", "loglinear"))
@@ -67,6 +67,7 @@ class FadingSettings:
         "How t and x_t are drawn; the expected loss is the same.",
         choices=("importance", "plain"),
     )
+    offset: bool | None = setting(None, "Give ratios against ⊥ their known scale.", kind=bool)
     curriculum: int = setting(0, "Steps over which training spreads from the late times to all.")
     non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
     guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")

@@ -77,7 +77,15 @@ class Dense:
 
     def log_ratios(self, rows, faded, t, user):
         scores = self.weight[rows] @ self.head.query(self.weight[rows[faded]], torch.as_tensor(t), user)
+        if self.tree.item[rows[faded]] < 0 and self.head.settings.offset:
+            alpha, mu = retention(torch.as_tensor(t).double(), self.head.settings)[0], self.start_of_mu(rows)
+            p = transition(fading_matrix(np.zeros(len(rows)), mu), alpha)[:, :-1].mean(1)
+            scores = scores + (p[0] / p[faded]).log()
         return (scores * (torch.arange(len(rows)) != faded)).double()
+
+    def start_of_mu(self, rows):
+        share = 0 if self.head.settings.kind == "pointwise" else self.head.settings.item_share
+        return torch.tensor([share / (len(rows) - 1)] * (len(rows) - 1) + [1 - share]).double()
 
     def fading(self, rows):
         return fading_matrix(np.zeros(len(rows)), self.logits[rows].double().softmax(0))

@@ -31,6 +31,8 @@ _SMALL = {
     "model": {"dim": 12, "layers": 2, "heads": 2, "history": 6, "dropout": 0.2},
     "model.convolution": 2,
     "model.cluster_input": 0.5,
+    "fading.offset": True,
+    "fading.kind": "hybrid",
     "train.table_lr": 0.15,
     "train.table_decay": 0.4,
     "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},

@@ -33,8 +33,8 @@ def draw_fading(
     alpha = retention(torch.from_numpy(t), settings)[0].numpy()
     if settings.draws == "plain":
         return t, for_choice < alpha, np.ones_like(t)
+    rarity = (density.mean() / density[place]).astype(np.float32)
+    if settings.kind == "pointwise":  # a kept target has no loss there
+        return t, np.zeros(len(t), bool), (1 - alpha) * rarity
     kept = for_choice > _REPLACED
-    weight = (
-        np.where(kept, alpha / (1 - _REPLACED), (1 - alpha) / _REPLACED) * density.mean() / density[place]
-    )
-    return t, kept, weight.astype(np.float32)
+    return t, kept, np.where(kept, alpha / (1 - _REPLACED), (1 - alpha) / _REPLACED) * rarity

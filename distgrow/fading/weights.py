@@ -12,11 +12,17 @@ from distgrow.config import FadingSettings
 
 def item_share(settings: FadingSettings) -> float:
     """λ: how much of a cluster's weight lies on its items. The rest lies on ⊥."""
-    return {"pointwise": 0.0, "pairwise": 1.0}.get(settings.kind, settings.item_share)
+    return {"pointwise": 0.0, "pairwise": 1.0}.get(str(settings.kind), settings.item_share)
 
 
 def has_negative(settings: FadingSettings) -> bool:
     return item_share(settings) < 1
+
+
+def negative_offset(alpha: Tensor, cluster_items: Tensor, settings: FadingSettings) -> Tensor:
+    """log p_t(item) − log p_t(⊥), were all of a cluster's items equally preferred."""
+    faded_to_negative = (1 - alpha) * (1 - item_share(settings))
+    return ((1 - faded_to_negative).clamp_min(1e-12) / (cluster_items * faded_to_negative)).log()
 
 
 def fading_weights(is_item: Tensor, cluster_items: Tensor, settings: FadingSettings) -> Tensor:

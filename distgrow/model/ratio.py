@@ -19,6 +19,7 @@ from distgrow.fading.draws import draw_fading
 from distgrow.fading.entropy import score_entropy
 from distgrow.fading.growing import grow, pin
 from distgrow.fading.schedule import retention
+from distgrow.fading.weights import has_negative, negative_offset
 
 _FREQUENCIES = 8
 _LARGEST_RATIO = 60.0  # guidance extrapolates, and exp must stay finite
@@ -30,6 +31,7 @@ class RatioHead(nn.Module):
         super().__init__()
         self.table, self.settings, self.replacement = table, settings, Replacement(table, settings)
         dim = table.dim
+        self._offset = settings.offset and has_negative(settings)
         self.non_preference = nn.Parameter(torch.zeros(dim))  # φ
         self.of_item, self.of_user = nn.Linear(dim, 2 * dim, bias=False), nn.Linear(dim, 2 * dim, bias=False)
         self.of_time, self.out = nn.Linear(2 * _FREQUENCIES, 2 * dim), nn.Linear(2 * dim, dim)
@@ -64,6 +66,10 @@ class RatioHead(nn.Module):
         summary = self.replacement.summarise(self.table.tree.group[rows], rows, faded_rows)
         mu_target, mu_faded = summary.mu.unbind(1)
         kept, (alpha, beta) = upload(rows == faded_rows, device), retention(t, self.settings)
+        offset, tree = torch.zeros_like(t), self.table.tree
+        if self._offset:
+            items = upload(tree.size[tree.group[rows]] - 1, device)
+            offset = negative_offset(alpha, items, self.settings) * upload(tree.item[faded_rows] < 0, device)
 
         def loss(lse: Tensor) -> Tensor:
             return (
@@ -74,9 +80,10 @@ class RatioHead(nn.Module):
                     kept=kept,
                     mu_target=mu_target,
                     mu_faded=mu_faded,
-                    target_ratio=(query * target).sum(1) * ~kept,
-                    total=lse.exp() + 1,
-                    mean_ratio=(query * (summary.mean - mu_faded[:, None] * faded)).sum(1),
+                    target_ratio=((query * target).sum(1) + offset) * ~kept,
+                    total=(lse + offset).exp() + 1,
+                    mean_ratio=(query * (summary.mean - mu_faded[:, None] * faded)).sum(1)
+                    + offset * (1 - mu_faded),
                     mu_log_mu=summary.mu_log_mu,
                 )
             )
@@ -103,6 +110,11 @@ class RatioHead(nn.Module):
             chains = noise.mix(keys[users] + clusters.astype(np.uint64), 0)[..., None]
             own, weights = personal[tile.up(users)], mu.expand(-1, users.shape[1], -1)
             order, faded_mass = torch.zeros_like(weights), 0.0
+            # ⊥ is a cluster's last row, which at rank 1 only the last worker holds.
+            negative = tile.up(
+                (table.tree.start[clusters + 1] - 1 - table.low - tile.blocks.start[:, None])[..., None]
+            )
+            items = tile.up(table.tree.size[clusters][..., None] - 1)
             for step in range(settings.steps):
                 here = span.draw(weights, tile.up(noise.uniform(chains, step)))
                 faded = span.sum(rows.gather(1, here.clamp_min(0).expand(-1, -1, table.dim)) * (here >= 0))
@@ -110,9 +122,11 @@ class RatioHead(nn.Module):
                 hidden = F.gelu(state + own)
                 if settings.guidance != 1:  # Equation 22; s is linear in `hidden`, so one pass serves both
                     hidden = torch.lerp(F.gelu(state + impersonal), hidden, settings.guidance)
-                ratios = pin(
-                    (self.out(hidden) @ rows.mT).add_(padding).clamp_max_(_LARGEST_RATIO).exp_(), here
-                )
+                ratios = (self.out(hidden) @ rows.mT).add_(padding)
+                if self._offset:
+                    at_negative = span.sum(((here == negative) & (here >= 0)).float())
+                    ratios += at_negative * negative_offset(torch.tensor(alphas[step]), items, settings)
+                ratios = pin(ratios.clamp_max_(_LARGEST_RATIO).exp_(), here)
                 if settings.ranking == "expected" or step == settings.steps - 1:
                     weight = alphas[step] * betas[step] if settings.ranking == "expected" else 1
                     order.addcdiv_(ratios, span.sum(ratios.sum(2, keepdim=True)), value=weight)

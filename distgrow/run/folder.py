@@ -22,7 +22,7 @@ from distgrow.data.split import Split
 from distgrow.errors import UserError
 
 # What a run of format 1 was trained with, for the settings that it does not record.
-_SINCE_FORMAT_2 = {"model.convolution": 0, "model.cluster_input": 1.0}
+_SINCE_FORMAT_2 = {"model.convolution": 0, "model.cluster_input": 1.0, "fading.offset": False}
 
 
 @dataclass

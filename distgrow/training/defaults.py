@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distgrow.config import DECLARED, Settings
+from distgrow.config import DECLARED, FadingSettings, Settings
 from distgrow.data.histories import Histories
 from distgrow.errors import UserError
 
@@ -42,6 +42,8 @@ def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any
         "fading.rank": max(
             1, round(items / 64 if large else max(min(9, 0.6 * math.sqrt(items)), items / 400))
         ),
+        "fading.kind": "pointwise" if settings.fading.item_share == FadingSettings.item_share else "hybrid",
+        "fading.offset": True,
         "train.batch": batch,
         "train.epochs": float(np.clip(round(max(epochs, LEAST_STEPS * batch / targets)), 1, 100)),
         "train.table_lr": 0.15 if large or dense else 0.08,

@@ -14,6 +14,7 @@ model.cluster_input: 0
 model.memory: false
 fading.rank: 1
 fading.ranking: chain
+fading.offset: false
 data.keep_seen: true
 # distgrow's own:
 train.batch: 1024

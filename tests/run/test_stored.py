@@ -1,17 +1,29 @@
 """Runs as a release wrote them, with the lists that it gave. Never write these folders again."""
 
+import shutil
 from pathlib import Path
 
 import pyarrow.csv
 import pytest
 
 import distgrow
+from distgrow.run.checkpoint import read_state
+from distgrow.run.folder import Run
 
 STORED = Path(__file__).parent / "stored"
+NAMES = ["format-1-consistent", "format-1-ratio", "format-2-consistent", "format-2-ratio"]
 
 
-@pytest.mark.parametrize("name", ["format-1-consistent", "format-1-ratio"])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_gives_the_lists_that_it_gave(name):
     found, then = distgrow.load(STORED / name).recommend(k=3), pyarrow.csv.read_csv(STORED / f"{name}.csv")
     assert found["item_id"].to_pylist() == then["item_id"].to_pylist()
     assert found["score"].to_pylist() == pytest.approx(then["score"].to_pylist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("head", ["consistent", "ratio"])
+def test_the_command_that_began_a_run_of_format_1_trains_it_on_and_adds_the_memory(tmp_path, head):
+    run = shutil.copytree(STORED / f"format-1-{head}", tmp_path / "run")
+    model = {"dim": 12, "heads": 2, "layers": 1, "head": head}
+    distgrow.train(run / "data", run, {"model": model, "fading.kind": "adaptive", "train.max_steps": 25})
+    assert read_state(Run(run)).step == 25 and "used" in Run(run).remembered()

@@ -56,9 +56,7 @@ def test_the_ratio_head_learns(shop, tmp_path, kind, rank):
     settings = {"model.head": "ratio", "fading": {"kind": kind, "rank": rank, "steps": 5}, "train.epochs": 10}
     distgrow.train(shop, tmp_path / "run", settings)
     report = distgrow.evaluate(tmp_path / "run")
-    # Point-wise fading at rank 1 is the slowest to learn: in a run this short it only finds popularity.
-    gain = 0.9 if (kind, rank) == ("pointwise", 1) else 1.3
-    assert report["hr@10"] > gain * report["baselines"]["popularity"]["hr@10"]
+    assert report["network"]["hr@10"] > 1.3 * report["baselines"]["popularity"]["hr@10"]
 
 
 def test_other_data_or_settings_are_refused_and_change_nothing(shop, trained):
