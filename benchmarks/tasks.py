@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distgrow.data.arrays import offsets_of, owners, ranges
+
 SOURCES = {
     "beauty": "sequences/beauty.parquet",
     "toys": "sequences/toys.parquet",
@@ -46,12 +48,38 @@ def make_task(name: str, data: Path, work: Path) -> Path:
         "valid": log.take(sampled_ends - 2),
         "test": log.take(sampled_ends - 1),
     }
+    _write(folder, parts)
+    return folder
+
+
+def make_week_task(data: Path, work: Path) -> Path:
+    """Brunch with its last week held out, for peers. `test` has a seeded sample of that week's events.
+
+    `histories` holds all that came before each of them, under the event's own number as its user.
+    """
+    folder, log = work / "brunch-week", pq.read_table(make_task("brunch", data, work) / "events.parquet")
+    users, rng = _codes(log["user_id"]), np.random.default_rng(SEED)
+    later = log["timestamp"].to_numpy() > np.datetime64(WEEK_BEFORE_THE_END)
+    starts, before = offsets_of(np.bincount(users))[:-1], np.bincount(users, ~later).astype(np.int64)
+    valid = np.sort(rng.choice((starts + before - 1)[before >= 2], EVALUATED_USERS, replace=False))
+    test = np.sort(rng.choice(np.flatnonzero(later), EVALUATED_USERS, replace=False))
+    first, later[valid] = starts[users[test]], True
+    parts = {"train": log.filter(~later), "valid": log.take(valid)}
+    for part, rows, numbers in (
+        ("histories", ranges(first, test - first), owners(test - first)),
+        ("test", test, np.arange(len(test))),
+    ):
+        parts[part] = pa.table({"user_id": numbers, "item_id": log["item_id"].take(rows)})
+    _write(folder, parts)
+    return folder
+
+
+def _write(folder: Path, parts: dict[str, pa.Table]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # The test file marks a finished task, so it comes last, and no file appears half written.
     for part, table in parts.items():
         pq.write_table(table, folder / "partial")
         (folder / "partial").replace(folder / f"{part}.parquet")
-    return folder
 
 
 def _codes(column: pa.ChunkedArray) -> np.ndarray:

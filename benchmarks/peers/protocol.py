@@ -60,13 +60,21 @@ def read_events(task: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_splits(task: Path) -> tuple[Split, Split]:
-    """Return the validation and test splits. A test history includes the validation event."""
-    train_users, train_items = read_events(task, "train")
-    users, valid_items = read_events(task, "valid")
-    starts, ends = (np.searchsorted(train_users, users, side) for side in ("left", "right"))
-    histories = [train_items[start:end].copy() for start, end in zip(starts, ends, strict=True)]
-    longer = [np.append(history, item) for history, item in zip(histories, valid_items, strict=True)]
-    return Split(histories, valid_items), Split(longer, read_events(task, "test")[1])
+    """Return the validation and test splits.
+
+    A test history is the task's own, if it has a file of them, or else the validation history and its event.
+    """
+
+    def split(earlier: str, part: str) -> Split:
+        (owners, items), (users, targets) = read_events(task, earlier), read_events(task, part)
+        starts, ends = (np.searchsorted(owners, users, side) for side in ("left", "right"))
+        return Split([items[start:end].copy() for start, end in zip(starts, ends, strict=True)], targets)
+
+    valid = split("train", "valid")
+    if (task / "histories.parquet").exists():
+        return valid, split("histories", "test")
+    longer = [np.append(history, item) for history, item in zip(valid.histories, valid.targets, strict=True)]
+    return valid, Split(longer, read_events(task, "test")[1])
 
 
 class Run:
