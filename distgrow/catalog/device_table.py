@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from distgrow.catalog.kernels import RowStep, with_triton
@@ -62,6 +63,21 @@ class DeviceTable(Table):
             return self.shard.weight.new_empty(0), self.shard.weight.new_empty(queries.shape)
         self._plan = self.plan(groups)
         return with_triton.score(self.shard, queries, upload(skip, self.device), self._plan)
+
+    def log_softmaxes(
+        self, queries: Tensor, user: Tensor, group: Tensor, base: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """base + log P(row | group, user) for all rows of each pair of a user and a group, end to end.
+
+        Also returns where each pair's rows begin among those [pairs + 1], and in the shard.
+        """
+        block, start, size = self._blocks
+        start, first = start[block[group]], F.pad(size[block[group]].cumsum(0), (1, 0))
+        return (
+            with_triton.log_softmaxes(self.shard, queries.contiguous(), user, start, first, base),
+            first,
+            start,
+        )
 
     def step(self, step: RowStep, amend: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
         scored, scale, looked_up = self._returned()

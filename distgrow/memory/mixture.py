@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.topk import Search, log_probabilities, top_k
+from distgrow.catalog.search import Search
+from distgrow.catalog.topk import log_probabilities, top_k
 from distgrow.catalog.tree import Tree
 from distgrow.data.arrays import owners, stable_order
 from distgrow.data.histories import Histories

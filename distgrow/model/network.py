@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from distgrow.catalog import kernels
 from distgrow.catalog.kernels import RowStep
+from distgrow.catalog.search import Search
 from distgrow.catalog.table import INITIAL_SCALE, Table
 from distgrow.catalog.team import Index, Team, upload
-from distgrow.catalog.topk import Search, top_k
+from distgrow.catalog.topk import top_k
 from distgrow.catalog.tree import Tree
 from distgrow.config import Settings, chosen
 from distgrow.data import noise

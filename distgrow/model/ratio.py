@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from distgrow.catalog.blocks import MASKED, Tile
 from distgrow.catalog.replacement import Replacement
+from distgrow.catalog.search import WithinCluster
 from distgrow.catalog.table import Table
 from distgrow.catalog.team import upload
-from distgrow.catalog.topk import WithinCluster
 from distgrow.config import FadingSettings
 from distgrow.data import noise
 from distgrow.data.batches import Batch

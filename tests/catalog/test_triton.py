@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from distgrow.catalog.kernels import RowStep, Shard
 from distgrow.catalog.team import Team
+from distgrow.catalog.topk import log_probabilities
 from distgrow.data.arrays import offsets_of
 from tests import reference, tiny
 
@@ -83,14 +84,35 @@ def test_steps_equal_those_of_torch_on_a_cpu(device, partition, head):
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=2e-3)
 
 
+@every_device
+@pytest.mark.parametrize("partition", ["rank 1", "rank 6", "nested"])
+def test_ranking_equals_that_of_torch_on_a_cpu(device, partition):
+    @torch.no_grad()
+    def lists(name, team):
+        network, histories = tiny.network(partition, {"train.kernels": name}, team), tiny.histories(4)
+        allowed, asked = network.tree.reaching(np.arange(3, tiny.ITEMS)), np.arange(-1, 19).reshape(4, 5)
+        given = log_probabilities(network.table, network.search(histories), asked)
+        return (
+            given,
+            *network.top_k(histories, 3, True, allowed),
+            *network.top_k(histories, 30, False, allowed),
+        )
+
+    torch.testing.assert_close(
+        lists("triton", Team(torch.device(device))), lists("torch", Team()), atol=1e-4, rtol=1e-4
+    )
+
+
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from distgrow.catalog.kernels import with_triton as kernels
 
 types = dict(queries="*bf16", skip="*i64", order="*i64", work="*i64", rows="*i64", slots="*i32", count="i32")
+types |= dict.fromkeys(["query", "starts", "firsts"], "*i64")
 sizes = dict(QUERIES=16, ROWS=32, DIM=64, PADDED=64)
-for kernel in (kernels.score_kernel, kernels.descend_kernel, kernels.update_kernel):
+for name in ("score", "descend", "update", "log_softmax"):
+    kernel = getattr(kernels, f"{name}_kernel")
     signature = {n: "constexpr" if n in sizes else types.get(n, "*fp32") for n in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {n: sizes[n] for n in sizes if n in signature})
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
@@ -101,4 +123,4 @@ for kernel in (kernels.score_kernel, kernels.descend_kernel, kernels.update_kern
 def test_the_kernels_compile_for_hopper_and_use_its_matrix_units(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["True True True", "True True True", "True True False"], done.stderr
+    assert done.stdout.splitlines() == ["True True True"] * 2 + ["True True False"] * 2, done.stderr

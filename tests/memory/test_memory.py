@@ -115,7 +115,7 @@ def test_given_items_get_the_scores_that_a_search_gives_them(partition, head, ke
     [
         ({}, "cpu"),
         ({"train.kernels": "torch"}, "cpu"),
-        ({"model.head": "ratio", "fading.steps": 2}, "cpu"),
+        ({"model.head": "ratio", "fading.kind": "pairwise", "fading.steps": 2}, "cpu"),
         pytest.param({}, "cuda", marks=pytest.mark.gpu),
     ],
 )

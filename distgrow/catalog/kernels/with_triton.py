@@ -101,6 +101,19 @@ def update_rest(shard: Shard, rows: Tensor, slots: Tensor, direct: Tensor, rule:
     )  # fmt: skip
 
 
+def log_softmaxes(
+    shard: Shard, queries: Tensor, query: Tensor, start: Tensor, first: Tensor, base: Tensor
+) -> Tensor:
+    """For ranking, in fp32. Pair p's rows from `start[p]` fill the places `first[p]:first[p + 1]`."""
+    values = shard.weight.new_empty(int(first[-1]))
+    if len(query):
+        log_softmax_kernel[(len(query),)](
+            shard.weight, shard.bias, queries, query, start, first, base, values,
+            **_fitted({"ROWS": SCORING["ROWS"]}, queries.shape[1]),
+        )  # fmt: skip
+    return values
+
+
 def rule_of(step: RowStep, device: torch.device) -> Tensor:
     numbers = step.lr, step.keep, step.unit, step.floor
     return torch.stack(
@@ -233,3 +246,31 @@ def update_kernel(
     e, before = _load(weight, row, real, DIM, PADDED), tl.load(moment + row, real, other=0.0)
     gradient = _load(direct, slot, real, DIM, PADDED)
     _update(weight, moment, slots, rule, row, real, e, before, gradient, DIM, PADDED)
+
+
+@triton.jit
+def log_softmax_kernel(
+    weight: tl.tensor, bias: tl.tensor, queries: tl.tensor, query: tl.tensor,
+    starts: tl.tensor, firsts: tl.tensor, base: tl.tensor, values: tl.tensor,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    pair, lane = tl.program_id(0), tl.arange(0, PADDED)
+    start, first = tl.load(starts + pair), tl.load(firsts + pair)
+    size = (tl.load(firsts + pair + 1) - first).to(tl.int32)
+    q = tl.load(queries + tl.load(query + pair) * DIM + lane, lane < DIM, other=0.0)
+    peak, total = tl.full((ROWS,), _MASKED, tl.float32), tl.zeros((ROWS,), tl.float32)
+    for done in range(0, size, ROWS):
+        column = done + tl.arange(0, ROWS)
+        logits = tl.sum(_load(weight, start + column, column < size, DIM, PADDED) * q[None, :], 1)
+        logits += tl.load(bias + start + column, column < size, other=_MASKED)
+        tl.store(values + first + column, logits, column < size)
+        higher = tl.maximum(peak, logits)
+        total, peak = total * tl.exp(peak - higher) + tl.exp(logits - higher), higher
+    highest = tl.max(peak, 0)
+    lse = highest + tl.log(tl.sum(total * tl.exp(peak - highest), 0))
+    for done in range(0, size, ROWS):
+        column = done + tl.arange(0, ROWS)
+        tl.debug_barrier()  # other threads than those that wrote a place may read it
+        logits = tl.load(values + first + column, column < size)
+        tl.debug_barrier()
+        tl.store(values + first + column, logits - lse + tl.load(base + pair), column < size)
