@@ -40,11 +40,12 @@ class Ranker:
     def rank(self, histories: Histories, k: int, drop_seen: bool) -> tuple[np.ndarray, np.ndarray]:
         """Items and log probabilities [histories, k]. An empty history gets the most popular items."""
         known = histories.lengths > 0
-        if known.all():
-            return self._model.top_k(histories, k, drop_seen, self._allowed)
         items, scores = np.full((len(histories), k), -1), np.full((len(histories), k), -np.inf, np.float32)
-        popular, shares = (column[:k] for column in self._popular)
-        items[:, : len(popular)], scores[:, : len(popular)] = popular, shares
-        if known.any():
-            items[known], scores[known] = self._model.top_k(histories[known], k, drop_seen, self._allowed)
+        if not known.all():
+            popular, shares = (column[:k] for column in self._popular)
+            items[:, : len(popular)], scores[:, : len(popular)] = popular, shares
+        if len(users := np.flatnonzero(known)):
+            # Users whose last items are neighbours read the same rows, while those are in cache.
+            users = users[np.argsort(self._model.tree.row[histories.item[histories.stop[users] - 1]])]
+            items[users], scores[users] = self._model.top_k(histories[users], k, drop_seen, self._allowed)
         return items, scores

@@ -28,7 +28,9 @@ class State:
     seconds: float = 0.0  # of training alone
     planned: int = 0  # steps
     cooling_from: int | None = None  # the step at which validation stopped improving
-    stale: int = 0  # validations since the best
+    stale: int = 0  # validations since the trend was at its peak
+    trend: float = 0.0  # a running mean of validation NDCG@10
+    peak: float = 0.0  # of the trend
     best_step: int | None = None
     best: dict[str, float] = field(default_factory=dict)  # validation metrics at `best_step`
 

@@ -8,6 +8,7 @@ from distgrow.run.checkpoint import State
 
 WARM_UP = 20  # steps
 DECAY = 0.6  # the share of a run over which the rate falls to zero
+SMOOTHING = 0.2  # the newest validation's share of the trend
 COOLING = 0.15  # an early stop first lets the rate fall to zero, over this share of the steps so far
 
 
@@ -41,9 +42,10 @@ class Pace:
     def validated(self, metrics: dict[str, float]) -> None:
         state = self.state
         if metrics["ndcg@10"] >= state.best.get("ndcg@10", 0):
-            state.stale = state.stale + 1 if metrics["ndcg@10"] == state.best.get("ndcg@10") else 0
             state.best, state.best_step = metrics, state.step
-        else:
-            state.stale += 1
+        # A slow climb would not beat one lucky score in time, so patience follows a running mean.
+        state.trend += (metrics["ndcg@10"] - state.trend) * (SMOOTHING if state.trend else 1)
+        state.stale = 0 if state.trend > state.peak else state.stale + 1
+        state.peak = max(state.peak, state.trend)
         if 0 < self.patience <= state.stale and state.cooling_from is None:
             state.cooling_from = state.step

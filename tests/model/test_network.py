@@ -3,8 +3,11 @@ import pytest
 import torch
 
 from distgrow.catalog.team import Team
+from distgrow.catalog.topk import top_k
+from distgrow.catalog.tree import Tree
 from distgrow.data import noise
 from distgrow.data.histories import Histories
+from distgrow.model.network import Network
 from distgrow.training.step import Stepper
 from tests import reference, tiny
 
@@ -70,6 +73,22 @@ def test_top_k_is_that_of_scoring_every_item(partition, head, kernels):
         assert (
             best[0][user].tolist() == [item for item in items if item in allowed and item not in history][:3]
         )
+
+
+@pytest.mark.parametrize("k", [5, 60])
+def test_many_users_get_the_lists_that_each_gets_alone(k):
+    """Most of their clusters are put off, and with k = 60 more than there is room for."""
+    rng, leaves = np.random.default_rng(0), np.arange(3000) // 5
+    histories = Histories.packed(rng.integers(0, 3000, 6000, np.int32), np.full(600, 10))
+    tree = Tree.of(np.stack([leaves // 20, leaves], 1), np.ones(3000), False)
+    network = Network(tiny.network("nested", {}).settings, tree, Team())
+    network.table.shard.weight.copy_(torch.from_numpy(rng.normal(0, 0.15, network.table.shard.weight.shape)))
+    with torch.no_grad():
+        search, allowed = network.search(histories), tree.reaching(np.arange(100, 3000))
+        together = top_k(network.table, search, k, histories, allowed)
+        for user in rng.integers(0, 600, (20, 1)):
+            alone = top_k(network.table, search[user], k, histories[user], allowed)
+            np.testing.assert_array_equal(alone, [found[user] for found in together])
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])

@@ -120,7 +120,7 @@ def test_a_newer_format_and_a_damaged_file_are_named(trained, tmp_path):
 
 def test_stale_validation_cools_the_rate_to_zero_and_keeps_the_best():
     pace = Pace(State(planned=10_000), patience=2)
-    for pace.state.step, score in ((100, 0.1), (200, 0.3), (300, 0.2), (400, 0.25)):
+    for pace.state.step, score in ((100, 0.28), (200, 0.3), (300, 0.2), (400, 0.25)):
         assert pace.end == 10_000
         pace.validated({"ndcg@10": score})
     assert pace.state.best_step == 200 and 400 < pace.end < 500 and pace.rate() == 1
@@ -128,9 +128,16 @@ def test_stale_validation_cools_the_rate_to_zero_and_keeps_the_best():
     assert 0 < pace.rate() < 0.05
 
 
+def test_a_slow_climb_outlasts_one_lucky_score():
+    pace = Pace(State(planned=10_000), patience=8)
+    for pace.state.step in range(1, 40):
+        pace.validated({"ndcg@10": 0.16 + 0.0003 * pace.state.step + 0.005 * (pace.state.step == 10)})
+    assert pace.end == 10_000
+
+
 def test_a_log_with_nothing_to_learn_stops_early(tmp_path):
     noise = torch.randint(200, (6000,), generator=torch.Generator().manual_seed(0))
     log = pa.table({"user": (torch.arange(6000) // 10).numpy(), "item": noise.numpy()})
     distgrow.train(log, tmp_path / "run", {"train.epochs": 500})
     state = read_state(Run(tmp_path / "run"))
-    assert state.best_step <= state.step < state.planned / 4
+    assert state.best_step <= state.step < state.planned / 2

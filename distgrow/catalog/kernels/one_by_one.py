@@ -1,4 +1,8 @@
-"""Best-first search of a shard, one user at a time, which on a CPU opens no cluster in vain."""
+"""Search and scoring of a shard in Numba, a user and a cluster at a time.
+
+Reading a cluster's rows takes far longer than scoring them. So where there are many users, most of the work
+is done in the order of the clusters, each while it is in cache.
+"""
 
 from typing import Any
 
@@ -7,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of, total
+from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of
 from distgrow.catalog.kernels.vectors import (
     HELPER,
     INLINE,
@@ -19,6 +23,10 @@ from distgrow.catalog.kernels.vectors import (
     threads,
 )
 from distgrow.catalog.table import Table
+from distgrow.data.arrays import stable_order
+
+_MANY = 512  # users
+_AT_ONCE, _PUT_OFF = 10, 200  # clusters of one user: the first set the bar that the others must reach
 
 
 def best_first(
@@ -38,21 +46,28 @@ def best_first(
 def along_paths(table: Table, top: Tensor, queries: Tensor, items: Array) -> Array:
     """Log probabilities [users, n] of items; −inf for an item of −1 or of another shard."""
     tree, scores = table.tree, np.full(items.shape, -np.inf, np.float32)
-    _walk(
-        rows_of(table.shard.weight), table.shard.bias.numpy(), table.low, table.high,
-        tree.start, tree.row, tree.group, tree.parent, tree.top, tree.widest,
-        top.numpy(), rows_of(queries.contiguous()), items.copy(), scores, min(len(top), threads()),
+    row = tree.row[items]
+    asked = np.nonzero((items >= 0) & (row >= table.low) & (row < table.high))
+    tops, rows = tree.paths(items[asked])
+    query, group = (asked[0][:, None] * tree.depth + np.arange(tree.depth)).ravel(), tree.group[rows.ravel()]
+    steps = np.empty(rows.shape, np.float32)
+    _steps(
+        rows_of(table.shard.weight), table.shard.bias.numpy(), table.low, tree.start, tree.widest,
+        rows_of(queries.contiguous()), query, group, rows.ravel(), stable_order(group), steps.ravel(),
+        min(len(top), threads()),
     )  # fmt: skip
+    scores[asked] = top.numpy()[asked[0], tops] + np.einsum("nl->n", steps)
     return scores
 
 
 @numba.njit(**INLINE)
-def _holds(keys: Array, key: int) -> bool:
+def _place(keys: Array, key: int) -> int:
+    """`searchsorted`, which Numba is slow to compile."""
     low, high = 0, len(keys)
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
-    return low < len(keys) and keys[low] == key
+    return low
 
 
 @numba.njit(**INLINE)
@@ -74,6 +89,36 @@ def _pop(bounds: Array, groups: Array, count: int) -> None:
     _push(bounds, groups, hole, bounds[count], groups[count])
 
 
+@numba.njit(**INLINE)
+def _log_softmax(
+    query: Any, weight: Array, bias: Array, low: int, size: int, logits: Array, scratch: Array
+) -> Any:
+    """Fills in the logits of a group, and returns their log-sum-exp."""
+    peak = logits_of(query, weight, bias, low, size, -1, logits)
+    return peak + np.log(exponentiate(logits, size, peak, scratch))
+
+
+@numba.njit(**HELPER)
+def _offer(
+    logits: Array,
+    shift: Any,
+    first: int,
+    size: int,
+    allowed: Array,
+    seen: Array,
+    user: int,
+    best: Array,
+    rows: Array,
+) -> None:
+    """A cluster's items, to a user's list."""
+    for column in range(size):
+        row, score = first + column, logits[column] + shift
+        if not score < best[-1] and allowed[row]:
+            at = _place(seen, user << 32 | row)
+            if at == len(seen) or seen[at] != user << 32 | row:
+                insert(best, rows, np.float32(np.inf) if np.isnan(score) else score, row)
+
+
 @numba.njit(**HELPER)
 def _search_users(
     weight: Array, bias: Array, low: int, high: int,
@@ -83,8 +128,14 @@ def _search_users(
 ) -> None:  # fmt: skip
     logits, scratch = np.empty(widest + STRIDE, np.float32), np.empty(widest + STRIDE, np.float32)
     bounds, groups = np.empty(len(level), np.float32), np.empty(len(level), np.int64)
+    levels, edges = len(queries) // len(top), np.empty((len(top), 2), np.int64)
+    # Clusters that were put off: for each, a linked list of its users and their bounds.
+    most, put_off = _PUT_OFF * (len(top) >= _MANY), np.int64(0)
+    latest, room = np.full(len(level) * (most > 0), -1), most * (len(top) // parts + 1)
+    links, their_bounds = np.empty((room, 2), np.int32), np.empty(room, np.float32)
     for user in range(part, len(top), parts):
-        best, best_rows, count = scores[user], rows[user], np.int64(0)
+        best, count, opened = scores[user], np.int64(0), 0
+        edges[user, 0], edges[user, 1] = _place(seen, user << 32), _place(seen, user + 1 << 32)
         for number, group in enumerate(top_groups):
             if low <= start[group] < high:
                 bound = np.float32(np.inf) if np.isnan(top[user, number]) else top[user, number]
@@ -93,20 +144,34 @@ def _search_users(
         while count and bounds[0] >= best[-1]:
             bound, group, count = bounds[0], groups[0], count - 1
             _pop(bounds, groups, count)
+            leaf = level[group] == levels - 1
+            opened += leaf
+            if leaf and _AT_ONCE < opened <= _AT_ONCE + most and best[-1] > -np.inf:
+                links[put_off, 0], links[put_off, 1], their_bounds[put_off] = user, latest[group], bound
+                latest[group], put_off = put_off, put_off + 1
+                continue
             first, size = start[group], start[group + 1] - start[group]
-            query = load(queries, user * (len(queries) // len(top)) + level[group])
-            peak = logits_of(query, weight, bias, first - low, size, -1, logits)
-            log_mass = np.log(exponentiate(logits, size, peak, scratch))
+            query = load(queries, user * levels + level[group])
+            shift = bound - _log_softmax(query, weight, bias, first - low, size, logits, scratch)
+            if leaf:
+                mine = seen[edges[user, 0] : edges[user, 1]]
+                _offer(logits, shift, first, size, allowed, mine, user, best, rows[user])
+                continue
             for column in range(size):
-                row, score = first + column, logits[column] - peak - log_mass + bound
-                if score < best[-1] or not allowed[row]:
-                    continue
-                score = np.float32(np.inf) if np.isnan(score) else score
-                if below[row] >= 0:
-                    _push(bounds, groups, count, score, np.int64(below[row]))
+                score = logits[column] + shift
+                if not score < best[-1] and allowed[first + column]:
+                    score = np.float32(np.inf) if np.isnan(score) else score
+                    _push(bounds, groups, count, score, np.int64(below[first + column]))
                     count += 1
-                elif not _holds(seen, user << 32 | row):
-                    insert(best, best_rows, score, row)
+    for group, link in enumerate(latest):
+        first, size = start[group], start[group + 1] - start[group]
+        while link >= 0:
+            user, bound, link = np.int64(links[link, 0]), their_bounds[link], np.int64(links[link, 1])
+            if bound >= scores[user, -1]:
+                query = load(queries, (user + 1) * levels - 1)
+                shift = bound - _log_softmax(query, weight, bias, first - low, size, logits, scratch)
+                mine = seen[edges[user, 0] : edges[user, 1]]
+                _offer(logits, shift, first, size, allowed, mine, user, scores[user], rows[user])
 
 
 @numba.njit(parallel=True, **KERNEL)
@@ -122,42 +187,17 @@ def _search(
         )  # fmt: skip
 
 
-@numba.njit(**HELPER)
-def _walk_users(
-    weight: Array, bias: Array, low: int, high: int,
-    start: Array, row_of: Array, group_of: Array, parent: Array, top_of: Array, widest: int,
-    top: Array, queries: Array, items: Array, scores: Array, part: int, parts: int,
-) -> None:  # fmt: skip
-    levels, logits = len(queries) // len(top), np.empty(widest + STRIDE, np.float32)
-    opened, sums = np.empty(levels * items.shape[1], np.int64), np.empty(levels * items.shape[1], np.float32)
-    for user in range(part, len(top), parts):
-        count = 0
-        for place, item in enumerate(items[user]):
-            if item < 0 or not low <= row_of[item] < high:
-                continue
-            row, score = np.int64(row_of[item]), top[user, top_of[group_of[row_of[item]]]]
-            for level in range(levels - 1, -1, -1):
-                group, query, at = group_of[row], load(queries, user * levels + level), 0
-                while at < count and opened[at] != group:
-                    at += 1
-                if at == count:
-                    size = start[group + 1] - start[group]
-                    peak = logits_of(query, weight, bias, start[group] - low, size, -1, logits)
-                    opened[at], sums[at] = group, peak + np.log(exponentiate(logits, size, peak, logits))
-                    count += 1
-                score += total(load(weight, row - low) * query) + bias[row - low] - sums[at]
-                row = parent[group]
-            scores[user, place] = score
-
-
 @numba.njit(parallel=True, **KERNEL)
-def _walk(
-    weight: Array, bias: Array, low: int, high: int,
-    start: Array, row_of: Array, group_of: Array, parent: Array, top_of: Array, widest: int,
-    top: Array, queries: Array, items: Array, scores: Array, parts: int,
+def _steps(
+    weight: Array, bias: Array, low: int, start: Array, widest: int,
+    queries: Array, query: Array, group: Array, row: Array, order: Array, steps: Array, parts: int,
 ) -> None:  # fmt: skip
+    """log P(row | group, query). In `order`, those of one group and query are neighbours."""
     for part in numba.prange(parts):
-        _walk_users(
-            weight, bias, low, high, start, row_of, group_of, parent, top_of, widest,
-            top, queries, items, scores, np.int64(part), parts,
-        )  # fmt: skip
+        logits, scratch = np.empty(widest + STRIDE, np.float32), np.empty(widest + STRIDE, np.float32)
+        lse, last = np.float32(0), np.int64(-1)
+        for at in order[len(order) * np.int64(part) // parts : len(order) * (np.int64(part) + 1) // parts]:
+            first, size = start[group[at]], start[group[at] + 1] - start[group[at]]
+            if last < 0 or group[at] != group[last] or query[at] != query[last]:
+                lse = _log_softmax(load(queries, query[at]), weight, bias, first - low, size, logits, scratch)
+            steps[at], last = logits[row[at] - first] - lse, at
