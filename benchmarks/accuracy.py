@@ -47,7 +47,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no non-preference user": {"fading.non_preference": 0},
     "plain draws": {"fading.draws": "plain"},
     "curriculum": {"fading.curriculum": 500},
-    **{f"rank {rank}": {"fading.rank": rank} for rank in (4, 16, 64, 256)},
+    **{f"rank {rank}": {"fading.rank": rank} for rank in (16, 64, 256)},
     "rank 64, random partition": {"fading.rank": 64, "fading.partition": "random"},
     "rank 64, pointwise": {"fading.rank": 64, "fading.kind": "pointwise"},
 }

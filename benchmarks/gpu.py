@@ -35,12 +35,12 @@ from distgrow.training.loop import batches_of
 from distgrow.training.pace import Pace, planned_steps
 from distgrow.training.step import Stepper
 
-TESTS = ["tests/catalog/test_kernels.py", "tests/catalog/test_triton.py", "tests/model"]
+TESTS = ["tests/catalog/test_kernels.py", "tests/catalog/test_triton.py", "tests/model", "tests/memory"]
 SEARCH = [
-    {"negatives": negatives, "batch": batch}
-    for negatives, batch in itertools.product((2048, 8192, 32768), (4096, 16384))
+    {"negatives": negatives, "batch": batch, "dim": dim}
+    for (negatives, batch), dim in itertools.product([(2048, 4096), (4096, 8192), (8192, 16384)], (64, 128))
 ]
-MULTIPLES = (1, 2, 4)  # of distgrow's time, that the baseline's whole runs get
+MULTIPLES = (1, 2, 3)  # of distgrow's time, that the baseline's whole runs get
 WARM_UP = 6  # steps, in which kernels are compiled and graphs recorded
 
 
@@ -91,6 +91,7 @@ def race(run: Run, team: Team, search: list[dict[str, Any]]) -> dict[str, Any]:
         planned,
         team,
     )
+    metrics.model_ranks(Ranker(network), histories[:100], targets[:100], True)  # compiles
     began = time.perf_counter()
     ndcg = metrics.means(metrics.model_ranks(Ranker(network), histories, targets, True))["ndcg@10"]
     ours = {

@@ -28,10 +28,12 @@ DEFAULTS = {
     "lr": 4e-3,
     "table_lr": 0.2,
     "dropout": 0.0,
+    "dim": 64,
     "layers": 2,
+    "history": 50,
+    "convolution": 0,
     "decay": 0.4,  # of a touched row, over an epoch
 }
-HISTORY, DIM = 50, 64
 
 
 class SampledSoftmax(nn.Module):
@@ -42,16 +44,15 @@ class SampledSoftmax(nn.Module):
         reuse_memory()
         torch.manual_seed(0)
         self.settings, self.device, self.steps = settings, device, 0
-        self.encoder = Encoder(
-            ModelSettings(dim=DIM, layers=settings["layers"], history=HISTORY, dropout=settings["dropout"])
-        ).to(device)
-        self.query = nn.Linear(DIM, DIM, bias=False, device=device)
+        shape = {key: settings[key] for key in ("dim", "layers", "history", "convolution", "dropout")}
+        self.encoder, dim = Encoder(ModelSettings(**shape)).to(device), settings["dim"]
+        self.query = nn.Linear(dim, dim, bias=False, device=device)
         nn.init.eye_(self.query.weight)
         self.table, self.moment = (
-            0.05 * torch.randn(items, DIM, device=device),
+            0.05 * torch.randn(items, dim, device=device),
             torch.zeros(items, device=device),
         )
-        self.batches = Batches(training, HISTORY, settings["batch"], seed=0)
+        self.batches = Batches(training, settings["history"], settings["batch"], seed=0)
         counts = np.bincount(training.events(), minlength=items) + 1.0
         chance = counts ** settings["popularity"] / (counts ** settings["popularity"]).sum()
         self.bias = upload(np.float32(settings["prior"] * np.log(counts)), device)
@@ -113,7 +114,7 @@ class SampledSoftmax(nn.Module):
         lists, users = [], 16 if self.device.type == "cpu" else 1024
         for first in range(0, len(histories), users):
             chunk = histories[first : first + users]
-            items, real = chunk.latest(HISTORY)
+            items, real = chunk.latest(self.settings["history"])
             user = self.query(self.encoder(self.table[upload(items, self.device)], real, last=True)[:, 0])
             scores = torch.addmm(self.bias, user, self.table.T)
             scores[np.repeat(np.arange(len(chunk)), chunk.lengths), chunk.events()] = -torch.inf

@@ -27,7 +27,7 @@ class _Display:
     def __init__(self, bar: Progress, board: SummaryWriter) -> None:
         self._bar, self._board, self._task = bar, board, bar.add_task("starting workers", total=None)
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
-        self._printed = -math.inf
+        self._printed, self._warm = -math.inf, False
 
     def start(self, event: dict[str, Any]) -> None:
         resumed = f", from step {event['step']:,}" if event["step"] else ""
@@ -35,6 +35,11 @@ class _Display:
         logger.info("Training on %s%s%s.", workers, "s" * (event["workers"] > 1), resumed)
 
     def progress(self, event: dict[str, Any]) -> None:
+        self._board.add_scalar("train/loss", event["loss"], event["step"])
+        self._board.add_scalar("train/targets_per_second", event["targets"] / event["seconds"], event["step"])
+        if not self._warm:  # the first steps compile kernels, and say nothing of the time left
+            self._warm = True
+            return
         self._recent.append(event)
         steps, targets, seconds = (
             sum(e[key] for e in self._recent) for key in ("steps", "targets", "seconds")
@@ -46,8 +51,6 @@ class _Display:
         if self._bar.disable and time.monotonic() - self._printed > _PLAIN_SECONDS:
             logger.info("step %d of %d  %s", event["step"], event["end"], line)
             self._printed = time.monotonic()
-        self._board.add_scalar("train/loss", event["loss"], event["step"])
-        self._board.add_scalar("train/targets_per_second", event["targets"] / event["seconds"], event["step"])
 
     def validation(self, event: dict[str, Any]) -> None:
         figures = event["metrics"]

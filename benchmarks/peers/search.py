@@ -72,9 +72,8 @@ CANDIDATES: dict[str, dict[str, list[Settings]]] = {
     "baseline": {
         "brunch": [
             {"layers": 1, "negatives": 1024},
-            {"layers": 1, "negatives": 4096},
             {"layers": 1, "negatives": 1024, "batch": 2048},
-            {"layers": 1, "negatives": 1024, "batch": 2048, "prior": 0.0, "table_lr": 0.4},
+            {"layers": 1, "negatives": 1024, "batch": 2048, "dim": 128},
         ],
         "beauty": [
             {"batch": 2048, "dropout": 0.4, "negatives": 1024},

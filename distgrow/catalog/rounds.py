@@ -105,7 +105,7 @@ def in_rounds(
     barred = upload(~np.resize(allowed[table.low : table.high], len(table.shard.bias)), device)
     active, opened, groups_here = torch.arange(users, device=device), 0, upload(groups, device)
     while opened < len(groups) and len(active):
-        beam = min(len(groups) - opened, max(16 if device.type == "cuda" else 2, opened))
+        beam = min(len(groups) - opened, opened or k + 2)  # a chain settles on one item of each cluster
         bound, choice = bounds.topk(beam, dim=1)
         bounds.scatter_(1, choice, -torch.inf)
         worth = (bound >= scores[active, -1:]) & (bound > -torch.inf)

@@ -64,7 +64,10 @@ class Mixture:
         items, scores = _best(listed, scores, k)
         # Off the shortlist, no item beats the last of the network's likeliest, unless it has been seen.
         unsure = ~(scores[:, -1] > plain[:, FROM_NETWORK - 1]) | (not drop_seen and not self._keep_seen)
-        if len(users := np.flatnonzero(unsure)):
+        # Workers must agree on this, even if their processors round the gate differently.
+        if len(
+            users := np.flatnonzero(self.network.team.sum(torch.from_numpy(unsure.astype(np.int32))).numpy())
+        ):
             left_out = _joined(listed[users], histories[users] if drop_seen else None)
             more, theirs = top_k(self.network.table, search[users], k, left_out, allowed)
             items[users], scores[users] = _best(

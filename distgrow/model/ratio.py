@@ -36,12 +36,12 @@ class RatioHead(nn.Module):
         self.of_item, self.of_user = nn.Linear(dim, 2 * dim, bias=False), nn.Linear(dim, 2 * dim, bias=False)
         self.of_time, self.out = nn.Linear(2 * _FREQUENCIES, 2 * dim), nn.Linear(2 * dim, dim)
 
-    def _state(self, faded: Tensor, t: Tensor) -> Tensor:
+    def _at(self, t: Tensor) -> Tensor:
         angles = t[..., None] * torch.arange(1, _FREQUENCIES + 1, device=t.device) * (torch.pi / 2)
-        return self.of_item(faded) + self.of_time(torch.cat([angles.sin(), angles.cos()], -1))
+        return self.of_time(torch.cat([angles.sin(), angles.cos()], -1))
 
     def query(self, faded: Tensor, t: Tensor, user: Tensor) -> Tensor:
-        return self.out(F.gelu(self._state(faded, t) + self.of_user(user))).float()
+        return self.out(F.gelu(self.of_item(faded) + self._at(t) + self.of_user(user))).float()
 
     def fade(self, rows: np.ndarray, keys: np.ndarray, step: int) -> tuple[np.ndarray, ...]:
         """Algorithm 1's draws for each target: t, the row x_t, and whether φ stands in for the user.
@@ -101,7 +101,7 @@ class RatioHead(nn.Module):
         if settings.ranking == "expected":
             times -= 0.5 / settings.steps
         alphas, betas = (values.tolist() for values in retention(times, settings))
-        times, logits = times.to(user.device), self.replacement.logits.to(user.device)
+        moments, logits = self._at(times.to(user.device)), self.replacement.logits.to(user.device)
 
         def within(tile: Tile, users: np.ndarray, clusters: np.ndarray) -> Tensor:
             rows, padding = tile.take(table.shard.weight), tile.take_scalars(table.shard.bias, MASKED)
@@ -115,17 +115,21 @@ class RatioHead(nn.Module):
                 (table.tree.start[clusters + 1] - 1 - table.low - tile.blocks.start[:, None])[..., None]
             )
             items = tile.up(table.tree.size[clusters][..., None] - 1)
+            uniform = tile.up(noise.uniform(chains, np.arange(settings.steps)[:, None, None, None]))
+            if self._offset:
+                offsets = negative_offset(
+                    tile.up(np.array(alphas, np.float32))[:, None, None, None], items, settings
+                )
             for step in range(settings.steps):
-                here = span.draw(weights, tile.up(noise.uniform(chains, step)))
+                here = span.draw(weights, uniform[step])
                 faded = span.sum(rows.gather(1, here.clamp_min(0).expand(-1, -1, table.dim)) * (here >= 0))
-                state = self._state(faded, times[step])
+                state = self.of_item(faded).add_(moments[step])
                 hidden = F.gelu(state + own)
                 if settings.guidance != 1:  # Equation 22; s is linear in `hidden`, so one pass serves both
                     hidden = torch.lerp(F.gelu(state + impersonal), hidden, settings.guidance)
                 ratios = (self.out(hidden) @ rows.mT).add_(padding)
                 if self._offset:
-                    at_negative = span.sum(((here == negative) & (here >= 0)).float())
-                    ratios += at_negative * negative_offset(torch.tensor(alphas[step]), items, settings)
+                    ratios += span.sum(offsets[step] * (here == negative))
                 ratios = pin(ratios.clamp_max_(_LARGEST_RATIO).exp_(), here)
                 if settings.ranking == "expected" or step == settings.steps - 1:
                     weight = alphas[step] * betas[step] if settings.ranking == "expected" else 1
