@@ -73,7 +73,14 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
         contestant(winner.name.split("-")[0], "brunch")
         return {"peer": winner.name.split("-")[0]}
 
-    one_epoch = "--set", "train.epochs=1", "--set", "model.layers=2"  # the size of RecTools' SASRec
+    one_epoch = (
+        "--set",
+        "train.epochs=1",
+        "--set",
+        "model.layers=2",
+        "--set",
+        "model.dim=64",
+    )  # RecTools' size
     yield "machine", machine.measure
     yield "brunch/rectools-128", reference
     yield "brunch/best-peer", best_on_brunch
@@ -82,6 +89,7 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
             yield f"{task}/{peer}", partial(contestant, peer, task)
         yield f"{task}/distgrow", partial(on, task, runs.contest, task)
     yield "beauty/distgrow-python", partial(on, "beauty", runs.contest_from_python, "beauty-python")
+    yield "beauty/distgrow-job", partial(on, "beauty", runs.contest_as_job, "beauty-job")
     yield "beauty/two-workers", partial(on, "beauty", runs.leave_one_out, "beauty-two")
     yield (
         "brunch/two-workers",

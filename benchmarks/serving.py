@@ -9,6 +9,9 @@ import torch
 
 import distgrow
 from benchmarks.timing import command, seconds_of
+from distgrow.catalog.team import Team
+from distgrow.recommendation.ranking import Ranker
+from distgrow.run.loading import load_network
 
 
 def measure(run: Path) -> dict[str, float]:
@@ -21,6 +24,9 @@ def measure(run: Path) -> dict[str, float]:
     began = time.perf_counter()
     model.recommend()
     in_python = time.perf_counter() - began
+    model._ranker, began = Ranker(load_network(model.run, Team())), time.perf_counter()
+    model.recommend()
+    alone = len(data.users) / (time.perf_counter() - began)
     whole = command("-m", "distgrow", "recommend", run, "--all", "--out", run.with_suffix(".parquet"))[
         "seconds"
     ]
@@ -28,5 +34,6 @@ def measure(run: Path) -> dict[str, float]:
         "single_seconds": single,
         "dense_pass_seconds": dense,
         "python_users_per_second": len(data.users) / in_python,
+        "network_users_per_second": alone,
         "command_users_per_second": len(data.users) / whole,
     }

@@ -46,9 +46,9 @@ def finish(process: subprocess.Popen[str]) -> str:
     return output
 
 
-def command(*arguments: Any, memory: bool = False) -> dict[str, Any]:
+def command(*arguments: Any, memory: bool = False, **environment: str) -> dict[str, Any]:
     """Run `python ...`: its start, its duration, its output, and the peak PSS of all its processes."""
-    began, process, peak = time.time(), python(*arguments), 0
+    began, process, peak = time.time(), python(*arguments, **environment), 0
     while memory and process.poll() is None:
         import psutil
 

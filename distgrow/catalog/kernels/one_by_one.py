@@ -132,7 +132,7 @@ def _search_users(
     # Clusters that were put off: for each, a linked list of its users and their bounds.
     most, put_off = _PUT_OFF * (len(top) >= _MANY), np.int64(0)
     latest, room = np.full(len(level) * (most > 0), -1), most * (len(top) // parts + 1)
-    links, their_bounds = np.empty((room, 2), np.int32), np.empty(room, np.float32)
+    links, their_bounds = np.empty((room, 2), np.int64), np.empty(room, np.float32)
     for user in range(part, len(top), parts):
         best, count, opened = scores[user], np.int64(0), 0
         edges[user, 0], edges[user, 1] = _place(seen, user << 32), _place(seen, user + 1 << 32)
@@ -166,7 +166,7 @@ def _search_users(
     for group, link in enumerate(latest):
         first, size = start[group], start[group + 1] - start[group]
         while link >= 0:
-            user, bound, link = np.int64(links[link, 0]), their_bounds[link], np.int64(links[link, 1])
+            user, bound, link = int(links[link, 0]), their_bounds[link], int(links[link, 1])
             if bound >= scores[user, -1]:
                 query = load(queries, (user + 1) * levels - 1)
                 shift = bound - _log_softmax(query, weight, bias, first - low, size, logits, scratch)
