@@ -5,8 +5,6 @@ Results that the work folder already holds are kept, so the same command continu
 
 import argparse
 import json
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 
 from benchmarks import catalogs, machine, report, runs, serving
 from benchmarks.peers import search
+from benchmarks.peers.search import peer_python
 from benchmarks.tasks import make_task
 from benchmarks.timing import ROOT
 from distgrow.catalog.team import Team
@@ -23,19 +22,6 @@ from distgrow.run.folder import Run
 from distgrow.run.loading import load_network
 
 Job = tuple[str, Callable[[], Any]]
-
-
-def peer_python(peer: str, work: Path) -> Path:
-    """Each installed peer needs an environment of its own."""
-    if peer not in search.MODULES:
-        return Path(sys.executable)
-    python = work / "envs" / peer / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        requirements = ROOT / "benchmarks" / "peers" / f"requirements-{peer}.txt"
-        for what in ([f"torch=={torch.__version__.split('+')[0]}"], ["-r", requirements]):
-            subprocess.run([python, "-m", "pip", "install", "-q", *what], check=True)
-    return python
 
 
 def flops(path: Path) -> dict[str, float]:
@@ -60,6 +46,15 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
         task, options = make_task("brunch", data, work), ("--seconds", "60", "--after-setup", "--recommend")
         return search.run_once(
             "rectools_models", task, peer_python("rectools", work), out, settings, *options
+        )
+
+    def wide_baseline() -> Any:
+        """Short trials favour a narrow model, so the baseline also gets a long run at distgrow's width."""
+        budget, out = search.BASELINE_BUDGETS["brunch"], results / "brunch" / "baseline-wide.json"
+        settings = contestant("baseline", "brunch")["settings"] | {"dim": 128}
+        options = "--seconds", str(budget.run), "--every", str(budget.every)
+        return search.run_once(
+            "baseline", work / "brunch", peer_python("baseline", work), out, settings, *options
         )
 
     def best_on_brunch() -> Any:
@@ -88,6 +83,7 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
         for peer in peers:
             yield f"{task}/{peer}", partial(contestant, peer, task)
         yield f"{task}/distgrow", partial(on, task, runs.contest, task)
+    yield "brunch/baseline-wide", wide_baseline
     yield "beauty/distgrow-python", partial(on, "beauty", runs.contest_from_python, "beauty-python")
     yield "beauty/distgrow-job", partial(on, "beauty", runs.contest_as_job, "beauty-job")
     yield "beauty/two-workers", partial(on, "beauty", runs.leave_one_out, "beauty-two")

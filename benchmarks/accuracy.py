@@ -1,6 +1,6 @@
-"""Train and test on the public data sets, and write the tables in docs/accuracy.md.
+"""Train and test on the public data sets, and write the tables in docs/accuracy.md and docs/paper.md.
 
-Jobs use a GPU where there is one. Results that the work folder already holds are kept.
+The peers need a GPU, and the other jobs use one where there is one. Results that the work folder already holds are kept.
 """
 
 import argparse
@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.tasks import WEEK_BEFORE_THE_END, make_task
+from benchmarks.peers.search import peer_python, run_once
+from benchmarks.tasks import WEEK_BEFORE_THE_END, make_task, make_week_task
 from benchmarks.timing import ROOT
 from distgrow import api
 from distgrow.catalog.team import Team
@@ -45,14 +46,24 @@ ABLATIONS: dict[str, dict[str, Any]] = {
         for kind in ("hybrid", "pointwise")
     },
     "no non-preference user": {"fading.non_preference": 0},
-    "plain draws": {"fading.draws": "plain"},
-    "curriculum": {"fading.curriculum": 500},
     **{f"rank {rank}": {"fading.rank": rank} for rank in (16, 64, 256)},
     "rank 64, random partition": {"fading.rank": 64, "fading.partition": "random"},
+    "rank 64, plain draws": {"fading.rank": 64, "fading.draws": "plain"},
+    "rank 64, curriculum": {"fading.rank": 64, "fading.curriculum": 500},
     "rank 64, pointwise": {"fading.rank": 64, "fading.kind": "pointwise"},
 }
 GUIDANCES, CHAIN_STEPS = (0, 1, 2, 5, 10), (1, 2, 5, 10, 20, 50)
 ABLATED_USERS = 8000
+_RECTOOLS = {"dim": 128, "windows": True, "decay": True, "fused_adam": True, "bf16": True, "device": "cuda"}
+_MOVIES = _RECTOOLS | {"history": 200, "loss": "softmax"}
+PEERS = {  # seconds of training on a GPU, and settings
+    "ml-1m-esasrec": (125, _MOVIES | {"model": "esasrec", "lr": 3e-3}),
+    "ml-1m-hstu": (125, _MOVIES | {"model": "hstu", "lr": 4e-3, "dropout": 0.1}),
+    "brunch-week-esasrec": (
+        50,
+        _RECTOOLS | {"model": "esasrec", "lr": 4e-3, "dropout": 0.0, "batch_size": 512},
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -67,12 +78,14 @@ def jobs() -> dict[str, Job]:
     found["accurate/brunch-0"] = Job("brunch", LEAVE_ONE_OUT, "accurate")
     found["time/brunch-0"] = Job("brunch", {"data.split_at": WEEK_BEFORE_THE_END})
     found["leave-one-out/ml-1m-0"] = Job("ml-1m", LEAVE_ONE_OUT)
-    found["full-softmax/ml-1m-0"] = Job("ml-1m", FULL_SOFTMAX)
+    found["full-softmax/beauty-0"] = Job("beauty", FULL_SOFTMAX)
+    short = {"train.epochs": 4, "model.memory": False}
+    found["full-softmax/ml-1m-short"] = Job("ml-1m", FULL_SOFTMAX | short)
+    found["rank-r/ml-1m-short"] = Job("ml-1m", LEAVE_ONE_OUT | short)
     for seed in SEEDS:
         for data in AMAZON:
             found[f"leave-one-out/{data}-{seed}"] = Job(data, LEAVE_ONE_OUT | {"seed": seed})
             found[f"papers-split/{data}-{seed}"] = Job(data, PAPERS_SPLIT | {"seed": seed})
-        found[f"full-softmax/beauty-{seed}"] = Job("beauty", FULL_SOFTMAX | {"seed": seed})
     for variant in VARIANTS:
         found |= {
             f"{variant}/{data}-0": Job(data, {"data.split": "given"}, f"paper/{variant}-{data}")
@@ -123,6 +136,14 @@ def measure(name: str, data: Path, work: Path) -> None:
     shutil.rmtree(out)
 
 
+def measure_peer(name: str, data: Path, work: Path) -> None:
+    seconds, settings = PEERS[name]
+    if not (out := work / "accuracy" / "peers" / f"{name}.json").exists():
+        task = make_week_task(data, work) if name.startswith("brunch") else make_task("ml-1m", data, work)
+        options = "--seconds", str(seconds), "--after-setup"
+        run_once("rectools_models", task, peer_python("rectools", work), out, settings, *options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that docs/benchmarks.md describes")
@@ -144,7 +165,9 @@ def main() -> None:
     if not args.only:
         from benchmarks import accuracy_report
 
-        accuracy_report.write(results, ROOT / "docs" / "accuracy.md")
+        for name in PEERS:
+            measure_peer(name, args.data, args.work)
+        accuracy_report.write(results, ROOT / "docs")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Test and time the GPU path, with no need of Ray, DeepSpeed, FAISS or Numba.
+"""Test and time the GPU path, with no need of Ray, DeepSpeed or FAISS.
 
     python -m benchmarks.gpu RUN
 
@@ -121,7 +121,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("run", type=Path)
-    run = Run(parser.parse_args().run)
+    parser.add_argument("--out", type=Path, help="the suite's report reads WORK/results/gpu.json")
+    args = parser.parse_args()
+    run = Run(args.run)
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA device.")
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *TESTS], cwd=ROOT, check=True)
@@ -132,7 +134,7 @@ def main() -> None:
         "targets_per_second": targets_per_second(1_000_000, team, ("torch", "triton")),
         "race": race(run, team, SEARCH),
     }
-    print(json.dumps(figures, indent=1))
+    print(json.dumps(figures, indent=1), file=args.out and args.out.open("w"), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-_COLOURS = {"distgrow": "#0072b2", "RecTools": "#d55e00", "RePlay": "#cc79a7", "sampled softmax": "#666666"}
+_COLOURS = {
+    "distgrow": "#0072b2",
+    "RecTools": "#d55e00",
+    "RePlay": "#cc79a7",
+    "sampled softmax": "#999999",
+    "sampled softmax, width 128": "#333333",
+}
 
 
 def accuracy(contests: dict[str, dict[str, Any]], path: Path) -> None:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Results = dict[str, Any]
+from benchmarks.pages import Results
 
 
 class Goal(NamedTuple):
@@ -39,10 +39,13 @@ def goals(results: Results) -> Iterator[Goal]:
     machine, two, serving = results["machine"], results["brunch/two-workers"], results["brunch/serving"]
     rectools, scaling = results["brunch/rectools-128"], results["brunch/scaling"]
 
-    beauty = results["beauty/two-workers"]["test"]["ndcg@10"]
+    beauty = results["beauty/two-workers"]["test"]["network"]["ndcg@10"]
     yield Goal("Beauty, leave-one-out, two workers: test NDCG@10", beauty, "{:.4f}", 0.054)
     yield Goal(
-        "Brunch, one epoch, two blocks, two workers: test NDCG@10", two["test"]["ndcg@10"], "{:.4f}", 0.165
+        "Brunch, one epoch, RecTools' size, two workers: test NDCG@10",
+        two["test"]["network"]["ndcg@10"],
+        "{:.4f}",
+        0.165,
     )
     speed = two["targets_per_second"] / rectools["targets_per_second"]
     yield Goal("That run's targets/s over RecTools SASRec's (128 negatives)", speed, "{:.0f}x", 8)
@@ -53,6 +56,7 @@ def goals(results: Results) -> Iterator[Goal]:
     for task, peer, whose, goal in (
         ("brunch", results["brunch/best-peer"]["peer"], "the best installed peer's 30-minute", 30),
         ("brunch", "baseline", "the sampled softmax's best", 4),
+        ("brunch", "baseline-wide", "the width-128 sampled softmax's best", 4),
         ("beauty", "rectools", "RecTools' best", 5),
     ):
         ratio = sooner(results[f"{task}/distgrow"], results[f"{task}/{peer}"])
@@ -62,10 +66,15 @@ def goals(results: Results) -> Iterator[Goal]:
             ratio = results[f"catalogs/ratio, {rank}"][key] / results["catalogs/dense"][key]
             yield Goal(f"`ratio` head at {rank} over the dense version, {work}", ratio, "{:,.1f}x", goal)
 
-    everyone = serving["python_users_per_second"] / rectools["recommend_users_per_second"]
-    yield Goal("Top-10 for all Brunch users over RecTools' users/s", everyone, "{:.0f}x", 50)
+    for key, what in (
+        ("network", "Top-10 for all Brunch users over RecTools' users/s"),
+        ("python", "The same with the transition memory"),
+    ):
+        yield Goal(
+            what, serving[f"{key}_users_per_second"] / rectools["recommend_users_per_second"], "{:.0f}x", 50
+        )
     single = serving["dense_pass_seconds"] / serving["single_seconds"]
-    yield Goal("One user's top-10: sooner than one dense pass", single, "{:.1f}x", 10)
+    yield Goal("One user's top-10, with the memory: sooner than one dense pass", single, "{:.1f}x", 10)
     share = useful_flops(results) / machine["matmul_flops"]
     yield Goal("Useful FLOP/s of a Brunch step over the bf16 matrix-multiply rate", share, "{:.0%}", 0.6)
     yield Goal("Two one-core workers over one", scaling["two"] / scaling["one"], "{:.2f}x", 1.7)

@@ -64,6 +64,9 @@ class _Display:
             self._board.add_scalar(f"validation/{name.replace('@', '_at_')}", value, event["step"])
 
     def memory(self, event: dict[str, Any]) -> None:
+        if "mixture" not in event:
+            logger.info("The transition memory is off: no validation event has a history to judge it by.")
+            return
         logger.info(
             "The transition memory is %s: validation NDCG@10 is %.4f with it and %.4f without.",
             "on" if event["used"] else "off",

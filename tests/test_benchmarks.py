@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import catalogs, dense, gpu, sampled, targets
+from benchmarks import accuracy, catalogs, dense, gpu, sampled, targets
+from benchmarks.timing import ROOT
 from distgrow.catalog.team import Team
+from distgrow.config import Settings, read_settings
 from distgrow.data.histories import Histories
 from distgrow.run.checkpoint import read_state
 from distgrow.run.folder import Run
@@ -61,3 +63,13 @@ def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained):
 def test_the_gpu_benchmark_needs_none_of_the_cluster_libraries():
     code = "import sys, benchmarks.gpu; print(*{'ray', 'deepspeed', 'faiss', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_every_accuracy_job_has_valid_settings_and_the_presets_rank_as_the_paper_does():
+    for name, job in accuracy.jobs().items():
+        preset = read_settings(ROOT / "jobs" / f"{job.preset}.yaml") if job.preset else {}
+        settings = Settings().updated(preset | job.settings)
+        if name.startswith(accuracy.VARIANTS):
+            fading = settings.fading
+            assert (fading.kind, fading.rank, fading.ranking) == (name.split("/")[0], 1, "chain")
+            assert settings.data.keep_seen and not settings.model.memory

@@ -4,7 +4,9 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +84,19 @@ CANDIDATES: dict[str, dict[str, list[Settings]]] = {
         "ml-1m": [{"batch": 4096, "dropout": 0.2, "negatives": negatives} for negatives in (256, 1024)],
     },
 }
+
+
+def peer_python(peer: str, work: Path) -> Path:
+    """Each installed peer needs an environment of its own."""
+    if peer not in MODULES:
+        return Path(sys.executable)
+    python = work / "envs" / peer / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        requirements = ROOT / "benchmarks" / "peers" / f"requirements-{peer}.txt"
+        for what in ([f"torch=={version('torch').split('+')[0]}"], ["-r", requirements]):
+            subprocess.run([python, "-m", "pip", "install", "-q", *what], check=True)
+    return python
 
 
 def run_once(

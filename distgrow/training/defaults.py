@@ -1,12 +1,11 @@
 """The rules that fill in `auto` settings. They follow the data's size and density, never its name."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from distgrow.config import DECLARED, FadingSettings, Settings
+from distgrow.config import FadingSettings, Settings
 from distgrow.data.histories import Histories
 from distgrow.errors import UserError
 
@@ -58,11 +57,8 @@ def resolve(settings: Settings, training: Histories, items: int, stored: Setting
         raise UserError(f"The {settings.data.split} split always {verb} seen items, as published figures do.")
     if settings.fading.rank is not None and settings.fading.rank > items:
         raise UserError(f"fading.rank is {settings.fading.rank:,}, but the catalog has only {items:,} items.")
-    choices: Mapping[str, Any] = choose(settings, training, items)
+    choices = choose(settings, training, items)
     if stored is not None:
-        choices = {
-            key: value if DECLARED[key].metadata["may_change"] else stored.flat()[key]
-            for key, value in choices.items()
-        }
+        choices = {key: stored.flat()[key] for key in choices}
     given = settings.flat()
     return settings.updated({key: value for key, value in choices.items() if given[key] is None})

@@ -28,7 +28,10 @@ def remember(
 ) -> tuple[Mixture, dict[str, Any]]:
     """Every worker calls this. The first gets the fitted gate, and validation metrics with and without it."""
     transitions = Transitions.count(network.table, training)
-    plain = Mixture(network, transitions, Gate())
+    plain, known = Mixture(network, transitions, Gate()), histories.lengths > 0
+    if not known.any():  # an empty history gets popular items, with or without the memory
+        return plain, {"used": False}
+    histories, targets = histories[known], targets[known]
     with torch.no_grad():
         parts = [plain.shortlists(histories[c], network.search(histories[c])) for c in chunks(histories, 1)]
     if network.team.rank:

@@ -17,6 +17,6 @@ fading.offset: false
 data.keep_seen: true
 # distgrow's own:
 train.batch: 1024
-train.epochs: 24
+train.epochs: 12
 train.table_lr: 0.15
 train.table_decay: 0.4

@@ -69,3 +69,11 @@ def test_update_is_adagrad_by_row_and_leaves_other_rows_alone(name, device):
     moment[rows] += (3 * gradient).square().mean(1)
     weight[rows] = 0.9 * weight[rows] - 0.1 * 3 * gradient / (moment[rows, None] + 0.5).sqrt()
     torch.testing.assert_close((new_weight.cpu(), new_moment.cpu()), (weight, moment))
+
+
+@pytest.mark.parametrize(("compiler", "chosen"), [("gcc", "triton"), ("nothing", "torch")])
+def test_a_gpu_takes_triton_only_where_a_c_compiler_is(tmp_path, monkeypatch, compiler, chosen):
+    (tmp_path / compiler).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert kernels.choose("auto", torch.device("cuda"), tiny.network("nested", {}).tree) == chosen

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import torch
 
+from distgrow.catalog.topk import log_probabilities
 from distgrow.evaluation import metrics
 from distgrow.recommendation.ranking import Ranker
 from distgrow.training.step import Stepper
@@ -39,7 +40,10 @@ def _measure(partition, head, way, team):
     ranker, histories = Ranker(network), tiny.histories(users=7, seed=5)
     lists = (each.rank(histories, 5, drop_seen=True) for each in (ranker, Ranker(tiny.mixture(network))))
     items, scores = map(np.concatenate, zip(*lists, strict=True))
+    with torch.no_grad():
+        given = log_probabilities(network.table, network.search(histories), np.arange(-1, 20).reshape(7, 3))
     return {
+        "given": np.exp(given).ravel().tolist(),
         "loss": [team.sum(loss).item(), *losses],
         "dense": dense.tolist(),
         "table": weight.flatten().tolist() + logits.tolist(),

@@ -28,6 +28,7 @@ def check_same(many, one):
     for name in ("dense", "table"):
         assert many[name] == pytest.approx(one[name], rel=1e-3, abs=1e-4)
     assert many["items"] == one["items"] and many["metrics"] == one["metrics"]
+    assert many["given"] == pytest.approx(one["given"], rel=0.01, abs=1e-4)
     assert many["scores"] == pytest.approx(one["scores"], abs=0.01)
 
 

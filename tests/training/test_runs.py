@@ -8,11 +8,12 @@ import safetensors.torch
 import torch
 
 import distgrow
+from distgrow.config import Settings
 from distgrow.errors import Interrupted
 from distgrow.run import checkpoint
 from distgrow.run.checkpoint import State, read_state
 from distgrow.run.folder import Run
-from distgrow.training import loop
+from distgrow.training import defaults, loop
 from distgrow.training.pace import Pace
 
 SHORT = {"train.max_steps": 40, "train.device": "cpu"}
@@ -141,3 +142,9 @@ def test_a_log_with_nothing_to_learn_stops_early(tmp_path):
     distgrow.train(log, tmp_path / "run", {"train.epochs": 500})
     state = read_state(Run(tmp_path / "run"))
     assert state.best_step <= state.step < state.planned / 2
+
+
+def test_a_resumed_run_keeps_its_length_and_shape_when_the_rules_for_defaults_differ(trained):
+    run = Run(trained)
+    stored = run.settings.updated({"train.epochs": 3, "model.dim": 8, "fading.kind": "hybrid"})
+    assert defaults.resolve(Settings(), run.split.training(run.data), 300, stored) == stored

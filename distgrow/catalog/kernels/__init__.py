@@ -8,6 +8,8 @@ With p = softmax(queries·weightᵀ + bias) over a block's rows, less the row th
 - `update(weight, moment, rows, gradient, step)` is Adagrad with one accumulator a row.
 """
 
+import os
+import shutil
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol, cast
@@ -80,7 +82,10 @@ def choose(name: str, device: torch.device, tree: Tree) -> str:
         return name
     if np.average(tree.size, weights=tree.events + 1) > NARROW:
         return "torch"
-    return "numba" if device.type == "cpu" else "triton"
+    if device.type == "cpu":
+        return "numba"
+    # Triton builds its launchers with a C compiler, and training must not need one.
+    return "triton" if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "torch"
 
 
 def load(name: str) -> Kernels:
