@@ -1,6 +1,7 @@
 """Train and test on the public data sets, and write the tables in docs/accuracy.md and docs/paper.md.
 
-The peers need a GPU, and the other jobs use one where there is one. Results that the work folder already holds are kept.
+The peers need a GPU, and the other jobs use one where there is one.
+Results that the work folder already holds are kept.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Tables in the docs that are written from results. Each lies between a mark with its name and an end mark."""
+"""Tables in the docs that are written from results, each between a mark with its name and an end mark."""
 
 import json
 import re

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import plots
 from benchmarks.pages import Results, read_results, rewrite, table
 from benchmarks.targets import Goal, best, goals, sooner, useful_flops
@@ -108,7 +110,8 @@ def gpu(results: Results) -> str:
     figures = results["gpu"]
     kernels, rates, ours = figures["kernels"], figures["targets_per_second"], figures["race"]["distgrow"]
     runs = figures["race"]["baseline"]
-    behind = max((run["seconds"] for run in runs if run["ndcg"] < ours["ndcg"]), default=0)
+    # Beyond the longest run this stays at that run's time, so it never overstates.
+    equal = np.interp(ours["ndcg"], *([run[key] for run in runs] for key in ("ndcg", "seconds")), left=0)
     found = (
         Goal("Triton's kernels on a Brunch batch, over the roofline", kernels["share"], "{:.0%}", 0.5),
         Goal(
@@ -117,7 +120,7 @@ def gpu(results: Results) -> str:
             "{:.0f}x",
             10,
         ),
-        Goal("Brunch: the sampled softmax is still behind after", behind / ours["seconds"], "{:.2f}x", 2),
+        Goal("Brunch: sooner than the sampled softmax, interpolated", equal / ours["seconds"], "{:.1f}x", 2),
     )
     rows = [("distgrow", ours), *(("sampled softmax", run) for run in runs)]
     race = (
@@ -126,9 +129,10 @@ def gpu(results: Results) -> str:
     return (
         f"{table(['Measure', 'Result', 'Goal', ''], (goal.row() for goal in found))}\n\n"
         f"{table(['Whole run on Brunch', 'Steps', 'Training', 'Validation NDCG@10'], race)}\n\n"
-        f"Card: {figures['device']}, which copies {kernels['bytes_per_second'] / 1e12:.1f} TB/s. Scoring takes "
-        f"{kernels['score_seconds'] * 1e6:.0f} µs and gradient with update {kernels['descend_seconds'] * 1e6:.0f} µs, "
-        f"against a floor of {kernels['floor_seconds'] * 1e6:.0f} µs.\nAt a million items Triton trains "
+        f"Card: {figures['device']}, which copies {kernels['bytes_per_second'] / 1e12:.1f} TB/s.\n"
+        f"Scoring takes {kernels['score_seconds'] * 1e6:.0f} µs and gradient with update "
+        f"{kernels['descend_seconds'] * 1e6:.0f} µs, against a floor of "
+        f"{kernels['floor_seconds'] * 1e6:.0f} µs.\nAt a million items Triton trains "
         f"{rates['triton']:,.0f} targets/s, the torch kernels {rates['torch']:,.0f} and full-catalog scoring "
         f"{rates['dense']:,.0f}.\nThe network ranks {ours['users_per_second']:,.0f} Brunch users/s."
     )
