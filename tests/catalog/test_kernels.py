@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -77,3 +81,22 @@ def test_a_gpu_takes_triton_only_where_a_c_compiler_is(tmp_path, monkeypatch, co
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     assert kernels.choose("auto", torch.device("cuda"), tiny.network("nested", {}).tree) == chosen
+
+
+SCORE = """
+import sys, numpy, torch
+from distgrow.catalog.blocks import Blocks
+from distgrow.catalog.kernels import Request, Shard, with_numba
+for dim in map(int, sys.argv[1:]):
+    shard = Shard(torch.ones(1, dim), *torch.zeros(2, 1))
+    request = Request(torch.ones(1, dim), numpy.array([-1]))
+    lse, _ = with_numba.score(shard, request, Blocks.of(numpy.array([0]), numpy.array([1])))
+    assert lse.item() == dim, lse
+"""
+
+
+def test_kernels_that_were_cached_by_different_processes_keep_their_own_widths(tmp_path):
+    backend("numba")
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for widths in (["4"], ["8"], ["4", "8"]):
+        subprocess.run([sys.executable, "-c", SCORE, *widths], env=environment, check=True)

@@ -24,6 +24,19 @@ def _record(kind: np.dtype, width: int) -> np.dtype:
     return np.dtype([("lanes", kind, (width,))])
 
 
+def _symbol_of(record: types.Record) -> tuple[str, tuple[Any, ...]]:
+    """Numba names a record by a number that each process gives out anew. Helpers that two processes have
+    cached for two widths could then share a symbol, and a process that loads both would run the wrong one."""
+    if "lanes" not in record.fields:
+        return _NUMBERED.fget(record)
+    lanes = record.typeof("lanes")
+    return "Row", (lanes.dtype, *lanes.shape)
+
+
+_NUMBERED = vars(types.Record)["mangling_args"]
+types.Record.mangling_args = property(_symbol_of)  # type: ignore[method-assign, assignment]
+
+
 def rows_of(tensor: torch.Tensor) -> np.ndarray:
     """A flat view of a contiguous fp32 or bf16 tensor, with one element for each run of its last axis."""
     array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
