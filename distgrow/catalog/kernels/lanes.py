@@ -29,7 +29,7 @@ def _symbol_of(record: types.Record) -> tuple[str, tuple[Any, ...]]:
     cached for two widths could then share a symbol, and a process that loads both would run the wrong one."""
     if "lanes" not in record.fields:
         return _NUMBERED.fget(record)
-    lanes = record.typeof("lanes")
+    lanes: Any = record.typeof("lanes")
     return "Row", (lanes.dtype, *lanes.shape)
 
 
