@@ -76,8 +76,7 @@ def _by_time(data: Prepared, settings: Settings, rng: np.random.Generator) -> Sp
         raise UserError("The time split needs a time column. Name it with --time-column.")
     time = data.events["time"].combine_chunks()
     if settings.data.split_at is None:
-        pivot = len(time) * 9 // 10
-        later = pc.greater(time, time[pc.partition_nth_indices(time, pivot)[pivot].as_py()])
+        later = pc.greater(time, times.nth(time, len(time) * 9 // 10))
     else:
         later = times.after(time, settings.data.split_at)
     start, end = data.offsets[:-1], data.offsets[1:]

@@ -1,5 +1,7 @@
 """Times as values that sort in the right order, at the precision they were written with."""
 
+from typing import Any
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -40,6 +42,11 @@ def parse(column: pa.ChunkedArray) -> pa.ChunkedArray:
         f"Cannot read the time column ({problem}). Times must be all numbers, or all ISO 8601 dates "
         "such as 2024-01-31 18:30:00, with a zone on every one or on none."
     )
+
+
+def nth(times: pa.Array, place: int) -> Any:
+    """The time at this place, were they sorted."""
+    return times[pc.partition_nth_indices(times, place)[place].as_py()]
 
 
 def after(times: pa.Array, moment: str) -> pa.Array:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from distgrow.catalog.team import Team
 from distgrow.config import chosen
+from distgrow.data import times
 from distgrow.data.arrays import containing, ranges
 from distgrow.data.histories import Histories
 from distgrow.data.split import cases
@@ -78,5 +79,4 @@ def _latest(time: pa.ChunkedArray) -> pa.ChunkedArray:
         time = time.cast(pa.timestamp("s"))
     if pa.types.is_timestamp(time.type):
         return pc.greater(time, pc.subtract(pc.max(time), RECENT))
-    place = int(len(time) * (1 - RECENT_SHARE))
-    return pc.greater_equal(time, time[pc.partition_nth_indices(time.combine_chunks(), place)[place].as_py()])
+    return pc.greater_equal(time, times.nth(time.combine_chunks(), int(len(time) * (1 - RECENT_SHARE))))

@@ -65,16 +65,13 @@ class Mixture:
         # Off the shortlist, no item beats the last of the network's likeliest, unless it has been seen.
         unsure = ~(scores[:, -1] > plain[:, FROM_NETWORK - 1]) | (not drop_seen and not self._keep_seen)
         # Workers must agree on this, even if their processors round the gate differently.
-        if len(
-            users := np.flatnonzero(self.network.team.sum(torch.from_numpy(unsure.astype(np.int32))).numpy())
-        ):
+        users = np.flatnonzero(self.network.team.sum(torch.from_numpy(unsure.astype(np.int32))).numpy())
+        if len(users):
             left_out = _joined(listed[users], histories[users] if drop_seen else None)
             more, theirs = top_k(self.network.table, search[users], k, left_out, allowed)
             items[users], scores[users] = _best(
                 np.hstack([items[users], more]), np.hstack([scores[users], theirs]), k
             )
-        if np.isfinite(total).all():
-            return items, scores - total
         return items, np.where(np.isfinite(total), scores - np.nan_to_num(total), np.inf)  # damaged weights
 
 

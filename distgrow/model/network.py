@@ -49,9 +49,9 @@ class Network(nn.Module):
         dim, ratio = chosen(settings.model.dim), settings.model.head == "ratio"
         self.levels = tree.depth - ratio  # of the table, that are a softmax
         # Softmax levels start out as popularity, so the embeddings need only learn what departs from it.
-        self.bias = np.log1p(tree.count) * (tree.level[tree.group] < self.levels)
+        bias = np.log1p(tree.count) * (tree.level[tree.group] < self.levels)
         kernel = kernels.choose(settings.train.kernels, team.device, tree)
-        self.table = _table_for(kernel)(tree, dim, self.bias, team, kernel)
+        self.table = _table_for(kernel)(tree, dim, bias, team, kernel)
         self.register_buffer("top_bias", torch.from_numpy(np.log1p(tree.events[tree.top_groups])), False)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
