@@ -3,7 +3,6 @@
 Results that the work folder already holds are kept, so the same command continues a suite that was stopped.
 """
 
-import argparse
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,22 +14,20 @@ import torch
 from benchmarks import catalogs, machine, report, runs, serving
 from benchmarks.peers import search
 from benchmarks.peers.search import peer_python
+from benchmarks.suite import Job, run_suite
 from benchmarks.tasks import make_task
 from benchmarks.timing import ROOT
 from distgrow.catalog.team import Team
 from distgrow.run.folder import Run
 from distgrow.run.loading import load_network
 
-Job = tuple[str, Callable[[], Any]]
-
 
 def flops(path: Path) -> dict[str, float]:
     run = Run(path)
-    return {"per_target": catalogs.useful_flops(load_network(run, Team()), run.split.training(run.data))}
+    return {"per_target": catalogs.useful_flops(load_network(run, Team())[0], run.split.training(run.data))}
 
 
 def jobs(data: Path, work: Path) -> Iterator[Job]:
-    """Each job's name, which is also its result's path, and the call that measures it."""
     results, folders = work / "results", work / "runs"
 
     def on(task: str, measure: Callable[..., Any], folder: str, *options: str) -> Any:
@@ -102,25 +99,5 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
     yield "catalogs/dense", partial(catalogs.dense_cost, 500_000, torch.device("cpu"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/benchmarks.md describes")
-    parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
-    parser.add_argument("--only", nargs="+", metavar="GLOB", help="run just these jobs, and write no report")
-    args = parser.parse_args()
-    work = args.work.absolute()
-    for name, measure in jobs(args.data, work):
-        path = work / "results" / f"{name}.json"
-        if args.only and not any(Path(name).match(pattern) for pattern in args.only):
-            continue
-        if not path.exists() or not json.loads(path.read_text()).get("finished", True):
-            print(f"== {name}", flush=True)
-            result = measure()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(result, indent=1))
-    if not args.only:
-        report.write(work / "results", ROOT / "docs")
-
-
 if __name__ == "__main__":
-    main()
+    run_suite("benchmarks", __doc__, "results", jobs, partial(report.write, docs=ROOT / "docs"))

@@ -102,7 +102,7 @@ def ablated(run: Run, device: torch.device, sweep: bool) -> dict[str, float]:
 
     def ndcg(**changes: Any) -> float:
         network = Network(run.settings.updated({"fading": changes}), run.tree, Team(device))
-        checkpoint.load(run, checkpoint.delivered_step(run), network)
+        checkpoint.load(run, checkpoint.delivered_steps(run), network)
         return metrics.means(metrics.model_ranks(Ranker(network), histories, targets, True))["ndcg@10"]
 
     found = {}

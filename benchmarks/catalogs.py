@@ -18,8 +18,9 @@ from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.data.synthetic import shop_log
 from distgrow.model.network import Network
+from distgrow.scratch import reuse_memory
 from distgrow.training import defaults
-from distgrow.training.step import Stepper, reuse_memory
+from distgrow.training.step import Stepper
 
 SEED = 2027  # used for nothing else, so no setting was tuned on these catalogs
 USERS = 200_000
@@ -37,7 +38,7 @@ def stepping(
     """A fresh network, a call that trains it for a step, and the targets in a step."""
     reuse_memory()
     network = Network(settings, tree, team)
-    network.initialise(vectors)
+    network.initialise(lambda low, high: [(low, vectors[low:high])])
     stepper, steps = Stepper(network, deepspeed=False), itertools.count()
     batches = Batches(training, settings.model.history, settings.train.batch, 0)
     return (
@@ -49,13 +50,14 @@ def stepping(
 
 def cost(items: int, changes: dict[str, Any], ranked: int = 2000, seconds: float = 3) -> dict[str, float]:
     """Ranking is timed after the few seconds of training, when it prunes less than it will later."""
-    from distgrow.training.catalog import build_catalog
+    from distgrow.catalog.build import build_catalog
 
     training = generated(items)
     settings = defaults.resolve(Settings().updated(changes), training, items, None)
     began = time.perf_counter()
-    tree, vectors = build_catalog(training, items, settings)
-    partition = time.perf_counter() - began
+    pieces: list[torch.Tensor] = []
+    tree = build_catalog(training, items, settings, Team(), lambda first, piece: pieces.append(piece))
+    partition, vectors = time.perf_counter() - began, torch.cat(pieces)
     network, step, targets = stepping(settings, tree, vectors, training, Team())
     rate, allowed = targets / seconds_of(step, seconds), tree.reaching(None)
     ranking = seconds_of(lambda: network.top_k(training[:ranked], 10, True, allowed), 0, least=1)

@@ -31,7 +31,6 @@ from distgrow.recommendation.ranking import Ranker
 from distgrow.run.checkpoint import State
 from distgrow.run.folder import Run
 from distgrow.training import defaults
-from distgrow.training.loop import batches_of
 from distgrow.training.pace import Pace, planned_steps
 from distgrow.training.step import Stepper
 
@@ -77,14 +76,13 @@ def _timed(step: Callable[[int], Any], steps: int, team: Team) -> float:
 
 def race(run: Run, team: Team, search: list[dict[str, Any]]) -> dict[str, Any]:
     """Whole runs, each with its own learning-rate schedule: their seconds and validation NDCG@10."""
-    training, batches = run.split.training(run.data), batches_of(run)
+    training, batches = run.split.training(run.data), run.batches()
     histories, targets = cases(run.data, run.split.valid[:10_000])
     network, planned = (
         Network(run.settings, run.tree, team),
         planned_steps(run.settings.train, batches.steps_per_epoch),
     )
-    with run.starting_vectors() as vectors:
-        network.initialise(vectors)
+    network.initialise(run.starting_vectors)
     stepper = Stepper(network, deepspeed=False)
     seconds = _timed(
         lambda n: stepper.step(batches.batch(n), Pace(State(step=n, planned=planned), 0).rate()),

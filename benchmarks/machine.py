@@ -45,5 +45,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         empty = Run(Path(folder))
         empty.manifest.touch()
-        with launched("benchmarks.machine:one_bare_step", empty, 2, "cpu", None) as go:
-            go()
+        with launched(empty, 2, "cpu", None) as launch:
+            launch("benchmarks.machine:one_bare_step")

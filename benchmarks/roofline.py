@@ -11,7 +11,6 @@ from distgrow.catalog.kernels import RowStep
 from distgrow.catalog.team import Team
 from distgrow.model.network import Network
 from distgrow.run.folder import Run
-from distgrow.training.loop import batches_of
 
 
 def _seconds(call: Callable[[], Any]) -> float:
@@ -30,7 +29,7 @@ def kernel_shares(run: Run, team: Team) -> dict[str, float]:
     network = Network(run.settings.updated({"train.kernels": "triton"}), run.tree, team)
     table, dim = network.table, network.table.dim
     table.shard.weight.normal_(std=0.2)
-    groups = table.place(batches_of(run).batch(0).target).groups.ravel()
+    groups = table.place(run.batches().batch(0).target).groups.ravel()
     queries, skip = torch.randn(len(groups), dim, device=device).bfloat16(), np.full(len(groups), -1)
     request = table.shard, queries, torch.from_numpy(skip).to(device), table.plan(groups)
     lse, mean = with_triton.score(*request)

@@ -30,15 +30,16 @@ def _fresh(out: Path) -> Path:
 def _record(timed: dict[str, Any], out: Path) -> dict[str, Any]:
     """The run in the peers' terms. Unlike theirs, its clock runs on during validation and checkpoints."""
     run, began = Run(out), timed["began"]
-    events, state = [json.loads(line) for line in run.progress.read_text().splitlines()], read_state(run)
+    events, state = run.journal.read()[0], read_state(run)
     validations = [event for event in events if event["event"] == "validation"]
     saving = [b["time"] - a["time"] for a, b in itertools.pairwise(events) if b["event"] == "checkpoint"]
     read, partitioned = (
         (out / name).stat().st_mtime - began for name in ("split.safetensors", "partition.safetensors")
     )
     evaluated = command("-m", "distgrow", "evaluate", out, "--json")
+    start = next(event for event in events if event["event"] == "start")
     return {
-        "workers": events[0]["workers"],
+        "workers": start["workers"],
         "seconds": timed["seconds"],
         "peak_pss_gib": timed["peak_pss_gib"],
         "targets_per_second": state.targets / state.seconds,
@@ -46,7 +47,7 @@ def _record(timed: dict[str, Any], out: Path) -> dict[str, Any]:
         "stages": {
             "imports and reading": read,
             "partition": partitioned - read,
-            "starting workers": events[0]["time"] - began - partitioned,
+            "starting workers": start["time"] - began - partitioned,
             "training": state.seconds,
             "validation": sum(event["seconds"] for event in validations),
             "checkpoints": sum(saving),
@@ -122,6 +123,6 @@ def scaling(trained: Path, work: Path, steps: int = 100) -> dict[str, float]:
 
 
 def _steady_rate(run: Run) -> float:
-    events = [json.loads(line) for line in run.progress.read_text().splitlines()]
+    events = run.journal.read()[0]
     steady = [event for event in events if event["event"] == "progress"][2:]
     return sum(event["targets"] for event in steady) / sum(event["seconds"] for event in steady)

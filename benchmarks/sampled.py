@@ -17,8 +17,9 @@ from distgrow.config import ModelSettings
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.model.encoder import Encoder
+from distgrow.scratch import reuse_memory
 from distgrow.training.replay import Replay
-from distgrow.training.step import precision_of, reuse_memory
+from distgrow.training.step import precision_of
 
 DEFAULTS = {
     "negatives": 1024,

@@ -24,7 +24,7 @@ def measure(run: Path) -> dict[str, float]:
     began = time.perf_counter()
     model.recommend()
     in_python = time.perf_counter() - began
-    model._ranker, began = Ranker(load_network(model.run, Team())), time.perf_counter()
+    model._ranker, began = Ranker(load_network(model.run, Team())[0]), time.perf_counter()
     model.recommend()
     alone = len(data.users) / (time.perf_counter() - began)
     whole = command("-m", "distgrow", "recommend", run, "--all", "--out", run.with_suffix(".parquet"))[

@@ -6,9 +6,9 @@ import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, asdict, dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any
 
+from distgrow import files
 from distgrow.errors import UserError
 
 
@@ -80,6 +80,21 @@ class FadingSettings:
 
 
 @dataclass(frozen=True)
+class TableSettings:
+    format: str | None = setting(
+        None,
+        "Of the item table; bf16 is rounded at random.",
+        kind=str,
+        choices=("fp32", "bf16"),
+        may_change=True,
+    )
+    place: str = setting(
+        "auto", "Where a shard lies; auto is the GPU if it has room, or else host memory.",
+        choices=("auto", "device", "host", "disk"), may_change=True,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
 class TrainSettings:
     epochs: float | None = setting(
         None, "Most passes over the data.", kind=float, least=1e-9, may_change=True
@@ -103,6 +118,11 @@ class TrainSettings:
         "auto", "Kernels; auto is Numba on CPUs and Triton on GPUs, or torch for wide clusters.",
         choices=("auto", "torch", "triton"), may_change=True,
     )  # fmt: skip
+    checkpoint_seconds: float = setting(600.0, "Most seconds between checkpoints.", may_change=True)
+    timeout: float = setting(1800.0, "Seconds that a worker waits for another.", least=1, may_change=True)
+    restarts: int = setting(
+        3, "Times that failed workers are restarted from one checkpoint.", may_change=True
+    )
 
 
 @dataclass(frozen=True)
@@ -111,6 +131,7 @@ class Settings:
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     fading: FadingSettings = FadingSettings()
+    table: TableSettings = TableSettings()
     train: TrainSettings = TrainSettings()
 
     def flat(self) -> dict[str, Any]:
@@ -178,17 +199,25 @@ def _parse(key: str, value: Any) -> Any:
     return rules["kind"](number)
 
 
-def read_settings(path: str | Path) -> dict[str, Any]:
+def read_settings(path: files.Named) -> dict[str, Any]:
     """The dotted settings of a YAML file."""
     import yaml
 
+    path = files.locate(path)
     try:
-        content = yaml.safe_load(Path(path).read_bytes()) or {}
+        content = yaml.safe_load(path.read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the settings in {path}: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold `key: value` settings.")
     return dict(flatten(content))
+
+
+def asked_for(config: files.Named | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The dotted settings of a file, and others that override them, checked."""
+    changes = (read_settings(config) if config else {}) | dict(flatten(settings or {}))
+    Settings().updated(changes)
+    return changes
 
 
 def chosen(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import json
 import logging
 import math
 import sys
@@ -10,21 +9,45 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.summary import scalar
 
+from distgrow import files
 from distgrow.messages import logger
 from distgrow.run.folder import Run
+from distgrow.run.journal import Journal
+from distgrow.training.planning import amount
 
 _PLAIN_SECONDS = 10  # between progress lines where there is no terminal
 
 
+class _Board:
+    """`SummaryWriter` writes on a thread that a full disk ends, and then waits for it for ever."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._writer = EventsWriter(str(folder / "events"))
+
+    def add_scalar(self, name: str, value: float, step: int) -> None:
+        self._writer.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.close()
+
+
 class _Display:
-    def __init__(self, bar: Progress, board: SummaryWriter) -> None:
+    def __init__(self, bar: Progress, board: _Board) -> None:
         self._bar, self._board, self._task = bar, board, bar.add_task("starting workers", total=None)
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._printed, self._warm = -math.inf, False
@@ -77,32 +100,42 @@ class _Display:
     def checkpoint(self, event: dict[str, Any]) -> None:
         self._board.flush()
 
-    def follow(self, file: IO[str], done: threading.Event) -> None:
-        pending, last = "", False
+    def partition(self, event: dict[str, Any]) -> None:
+        logger.info(
+            f"Partitioned the catalog into {event['clusters']:,} cluster{'s' * (event['clusters'] > 1)}."
+        )
+
+    def warning(self, event: dict[str, Any]) -> None:
+        logger.warning("%s", event["text"])
+
+    def follow(self, journal: Journal, cursor: int, done: threading.Event) -> None:
+        last = False
         while not last:
             last = done.wait(0.2)
-            *lines, pending = (pending + file.read()).split("\n")
-            for event in map(json.loads, lines):
-                getattr(self, event["event"])(event)
+            events, cursor = journal.read(cursor)
+            for event in events:
+                if show := getattr(self, event["event"], None):
+                    with contextlib.suppress(OSError):  # TensorBoard's disk may be full
+                        show(event)
 
 
 @contextlib.contextmanager
 def following(run: Run) -> Iterator[None]:
-    """Show what the workers add to the run's progress file, for as long as the block lasts."""
-    run.progress.touch()
+    """Show what the workers add to the run's journal, for as long as the block lasts."""
     live = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
     columns = BarColumn(bar_width=16), TaskProgressColumn(), TextColumn("{task.description}")
     bar = Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, disable=not live
     )
     with (
-        run.progress.open() as file,
-        SummaryWriter(str(run.path / "tensorboard")) as board,
+        files.growing(run.path / "tensorboard") as folder,
+        contextlib.closing(_Board(folder)) as board,
         bar if live else contextlib.nullcontext(),
     ):
-        file.seek(0, 2)
         done = threading.Event()
-        follower = threading.Thread(target=_Display(bar, board).follow, args=(file, done))
+        follower = threading.Thread(
+            target=_Display(bar, board).follow, args=(run.journal, run.journal.end(), done)
+        )
         follower.start()
         try:
             yield
@@ -128,3 +161,19 @@ def print_report(report: dict[str, Any]) -> None:
             table.add_row(f"{metric.upper()}, {part}", *(f"{c[part][metric]:.4f}" for c in columns.values()))
     table.add_row("coverage@10", *(f"{c['coverage@10']:.4f}" for c in columns.values()))
     Console(highlight=False, width=120).print(table)  # a narrower one would cut figures short
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    rows = {
+        "Memory at its peak, on a CPU": plan["memory"],
+        **{f"  in {stage}": size for stage, size in plan["stages"].items()},
+        "  of which files, which can be paged out": plan["mapped"],
+        "Share of the table": plan["table"],
+        "Device memory, on a GPU": plan["gpu"],
+        "Traffic for a target": plan["sent_per_target"],
+        "Sent in a step": plan["sent_per_step"],
+    }
+    print(f"Each of {plan['workers']:,} worker{'s' * (plan['workers'] > 1)}:")
+    for name, size in rows.items():
+        print(f"  {name:<42}{amount(size):>10}")
+    print(f"The run folder takes up to {amount(plan['storage'])}.")

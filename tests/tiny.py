@@ -75,15 +75,20 @@ def network(partition, changes, team=None):
     return built
 
 
-def mixture(built):
+def mixture(built, training=None):
     """With a gate that is far from its start."""
     from distgrow.memory.gate import Gate
     from distgrow.memory.mixture import Mixture
-    from distgrow.memory.transitions import Transitions
+    from distgrow.memory.transitions import Transitions, counted
 
     gate = Gate()
     gate.out.data.copy_(torch.linspace(-0.5, 0.5, len(gate.out)))
-    return Mixture(built, Transitions.count(built.table, histories()), gate)
+    table = built.table
+    return Mixture(
+        built,
+        Transitions(table, list(counted(table.tree, table.low, table.high, training or histories()))),
+        gate,
+    )
 
 
 def scoring(rng, sizes, count, dim, precision):

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distgrow.catalog.kernels import RowStep, with_triton
+from distgrow.catalog.route import Route
 from distgrow.catalog.table import Placed, Table
-from distgrow.catalog.team import Index, Route, upload
+from distgrow.catalog.team import Index, upload
 
 
 class DeviceTable(Table):
@@ -49,7 +50,7 @@ class DeviceTable(Table):
     def route(self, groups: Index, *details: Index) -> Route:
         if not isinstance(groups, Tensor):
             return super().route(groups, *details)
-        return Route(self.team, None, torch.stack([groups, *details], 1))
+        return Route(self.span, None, torch.stack([groups, *details], 1))
 
     def lookup(self, rows: Index) -> tuple[Tensor, Index]:
         if not isinstance(rows, Tensor):
@@ -60,7 +61,7 @@ class DeviceTable(Table):
 
     def _score(self, queries: Tensor, groups: Index, skip: Index) -> tuple[Tensor, Tensor]:
         if not len(queries):
-            return self.shard.weight.new_empty(0), self.shard.weight.new_empty(queries.shape)
+            return self.shard.bias.new_empty(0), self.shard.bias.new_empty(queries.shape)
         self._plan = self.plan(groups)
         return with_triton.score(self.shard, queries, upload(skip, self.device), self._plan)
 
@@ -81,17 +82,18 @@ class DeviceTable(Table):
 
     def step(self, step: RowStep, amend: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
         scored, scale, looked_up = self._returned()
-        if amend is not None:
+        if amend is not None and scored:
             amended = self.blocks(scored.route.keys[:, 0]).rows()
-            looked_up.append((amended, self.shard.weight.new_zeros(len(amended), self.dim)))
+            looked_up.append((amended, self.shard.bias.new_zeros(len(amended), self.dim)))
             amend(*looked_up[-1])
         rows = torch.cat([upload(rows, self.device) for rows, _ in looked_up])
         gradients = torch.cat([part for _, part in looked_up]) if len(looked_up) > 1 else looked_up[0][1]
         # Of a row that is named often, one mention wins the slot, and all add their gradients there.
         self._slots[rows] = torch.arange(len(rows), dtype=torch.int32, device=self.device)
         direct = torch.zeros_like(gradients).index_add_(0, self._slots[rows], gradients)
-        rule = with_triton.rule_of(step, self.device)
-        if len(scored.lse):
+        rule = with_triton.rule_of(self._salted(step), self.device)
+        if scored and len(scored.lse):
             request = scored.request.queries, upload(scored.request.skip, self.device), self._plan
             with_triton.descend(self.shard, *request, scored.lse, scale, self._slots, direct, rule)
-        with_triton.update_rest(self.shard, rows, self._slots, direct, rule)
+        if len(rows):
+            with_triton.update_rest(self.shard, rows, self._slots, direct, rule)

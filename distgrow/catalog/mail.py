@@ -6,6 +6,7 @@ their turn. Here the sender writes a file and rings a named pipe, and the receiv
 
 import contextlib
 import os
+import select
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from torch import Tensor
 
 
 class Mail:
-    def __init__(self, folder: Path, rank: int, size: int) -> None:
+    def __init__(self, folder: Path, rank: int, size: int, timeout: float) -> None:
         """Every worker calls this, with a private folder that they share."""
-        self._rank, self._turn = rank, 0
+        self._rank, self._turn, self._timeout = rank, 0, timeout
         self._boxes: dict[tuple[int, int], list[int]] = {}
         self._bells: dict[tuple[int, int], int] = {}
         self._peers = [peer for peer in range(size) if peer != rank]
@@ -40,6 +41,10 @@ class Mail:
         incoming[me].copy_(outgoing[me])
         for peer in self._peers:
             message = _bytes(incoming[peer])
+            bell = select.poll()
+            bell.register(self._bells[peer, me], select.POLLIN)
+            if not bell.poll(self._timeout * 1000):
+                raise TimeoutError(f"Timed out waiting for worker {peer}.")
             rang = os.read(self._bells[peer, me], 1)
             if not rang or os.preadv(self._boxes[peer, me][self._turn], [message], 0) < len(message):
                 raise ConnectionError(f"Worker {peer} is gone.")

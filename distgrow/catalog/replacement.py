@@ -10,8 +10,9 @@ from torch import Tensor
 
 from distgrow.catalog.blocks import Blocks
 from distgrow.catalog.kernels import RowStep, with_torch
+from distgrow.catalog.route import Route
 from distgrow.catalog.table import Table, gradient_of
-from distgrow.catalog.team import Route, upload
+from distgrow.catalog.team import upload
 from distgrow.config import FadingSettings
 from distgrow.data.arrays import containing, offsets_of, owners
 from distgrow.fading.entropy import xlogx
@@ -43,7 +44,7 @@ class Replacement:
     def __init__(self, table: Table, settings: FadingSettings) -> None:
         self.table, self.learned = table, settings.kind == "adaptive"
         tree, mine = table.tree, slice(table.low, table.high)
-        items = np.add.reduceat(tree.item >= 0, tree.start[:-1], dtype=np.float32)[tree.group[mine]]
+        items = (tree.size - int(tree.item[-1] < 0)).astype(np.float32)[tree.group[mine]]  # less the ⊥
         self.logits = torch.zeros(len(table.shard.bias))
         mu = fading_weights(torch.from_numpy(tree.item[mine] >= 0), torch.from_numpy(items), settings)
         self.logits[: len(mu)] = mu.log()
@@ -88,9 +89,10 @@ class Replacement:
         )
         bags, _ = blocks.slabs(_BAG)
         starts = upload(offsets_of(bags.size)[:-1], device)
-        means = F.embedding_bag(
-            upload(rows, device), table.shard.weight, starts, mode="sum", per_sample_weights=weights
-        )
+        places, vectors = upload(rows, device), table.shard.weight
+        if vectors.dtype != weights.dtype:
+            places, vectors = torch.arange(len(rows), device=device), vectors[places].float()
+        means = F.embedding_bag(places, vectors, starts, mode="sum", per_sample_weights=weights)
         bag_block, row_block = (upload(owners(n), device) for n in (-(-blocks.size // _BAG), blocks.size))
         means = means.new_zeros(len(blocks), table.dim).index_add(0, bag_block, means)
         scalars = [

@@ -11,12 +11,13 @@ from distgrow.catalog.blocks import MASKED, Tile, tiles
 from distgrow.catalog.search import Search, WithinCluster
 from distgrow.catalog.table import Table
 from distgrow.catalog.team import upload
-from distgrow.data.arrays import owners, ranges
+from distgrow.data.arrays import owners, ranges, stretches
 
 if TYPE_CHECKING:
     from distgrow.catalog.device_table import DeviceTable
 
 _ROWS = 1 << 28  # the most that are scored in one go
+_BOUNDS = 1 << 25  # pairs of a user and a cluster that are held at a time
 
 
 def best(scores: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -29,7 +30,7 @@ def best(scores: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _softmax(table: Table, queries: Tensor) -> WithinCluster:
     def within(tile: Tile, users: np.ndarray, clusters: np.ndarray) -> Tensor:
         bias = tile.take_scalars(table.shard.bias, MASKED)
-        logits = torch.baddbmm(bias, queries[tile.up(users)], tile.take(table.shard.weight).mT)
+        logits = torch.baddbmm(bias, queries[tile.up(users)], tile.take(table.shard.weight).float().mT)
         return logits.sub_(table.span.gather(logits.logsumexp(2, keepdim=True)).logsumexp(0))
 
     return within
@@ -44,7 +45,9 @@ def _cluster_scores(table: Table, search: Search, allowed: np.ndarray | None) ->
     for level in range(tree.depth - 1):
         rows = tree.rows_of(groups)
         local, parent = upload(rows - table.low, device), upload(owners(tree.size[groups]), device).long()
-        logits = torch.addmm(table.shard.bias[local], search.queries[:, level], table.shard.weight[local].T)
+        logits = torch.addmm(
+            table.shard.bias[local], search.queries[:, level], table.shard.weight[local].float().T
+        )
         peak = torch.full_like(scores, MASKED).scatter_reduce_(1, parent.expand_as(logits), logits, "amax")
         logits -= peak[:, parent]
         scores = logits.add_(
@@ -70,7 +73,30 @@ def _opened(
         yield tile, within(tile, user[tile.queries], cluster[tile.queries])
 
 
+def _few_at_a_time(table: Table, search: Search) -> Iterator[tuple[slice, Search]]:
+    """Every user gets a bound for every cluster of the shard."""
+    clusters = int(np.ptp(np.searchsorted(table.tree.start, [table.low, table.high]))) + 1
+    for users in stretches(len(search.top), max(1, _BOUNDS // clusters) if table.tree.rank > 1 else None):
+        yield users, search[np.arange(users.start, users.stop)]
+
+
 def in_tiles(table: Table, search: Search, items: np.ndarray) -> np.ndarray:
+    return np.concatenate(
+        [_in_tiles(table, some, items[users]) for users, some in _few_at_a_time(table, search)]
+    )
+
+
+def in_rounds(
+    table: Table, search: Search, k: int, seen: np.ndarray, allowed: np.ndarray
+) -> tuple[Tensor, Tensor]:
+    parts = [
+        _in_rounds(table, some, k, seen - (users.start << 32), allowed)
+        for users, some in _few_at_a_time(table, search)
+    ]
+    return torch.cat([scores for scores, _ in parts]), torch.cat([rows for _, rows in parts])
+
+
+def _in_tiles(table: Table, search: Search, items: np.ndarray) -> np.ndarray:
     tree, device, (groups, bounds) = table.tree, table.device, _cluster_scores(table, search, None)
     place = np.full(len(tree.size), -1)
     place[groups] = np.arange(len(groups))
@@ -94,7 +120,7 @@ def in_tiles(table: Table, search: Search, items: np.ndarray) -> np.ndarray:
     return scores.view(items.shape).cpu().numpy()
 
 
-def in_rounds(
+def _in_rounds(
     table: Table, search: Search, k: int, seen: np.ndarray, allowed: np.ndarray
 ) -> tuple[Tensor, Tensor]:
     """Best-first search for many users at once: each round opens as many clusters as all before it."""

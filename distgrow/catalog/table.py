@@ -1,7 +1,8 @@
 """The sharded table.
 
-To the model it is two differentiable functions, `lookup` and `log_partition`. They note what they touched,
-and after the backward pass `step` turns those notes into gradients and updates, a cache-sized stretch of
+A worker's targets and inputs first take a `trip` to the workers that hold their paths. There, the table is
+two differentiable functions, `lookup` and `log_partition`. They note what they touched, and
+after the backward pass `step` turns those notes into gradients and updates, a cache-sized stretch of
 rows at a time. So no gradient the size of the table exists, and each row is updated once, with its whole
 gradient, whatever the number of workers.
 """
@@ -9,8 +10,8 @@ gradient, whatever the number of workers.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,15 @@ from torch import Tensor
 
 from distgrow.catalog import kernels
 from distgrow.catalog.blocks import MASKED, Blocks
-from distgrow.catalog.kernels import Request, RowStep, Shard, Touched
-from distgrow.catalog.team import Index, Route, Team, upload
+from distgrow.catalog.home import Home
+from distgrow.catalog.kernels import DITHER, Request, RowStep, Shard, Touched
+from distgrow.catalog.route import Route, Trip
+from distgrow.catalog.team import Index, Team, upload
 from distgrow.catalog.tree import Tree
 from distgrow.data.arrays import containing, distinct, offsets_of, owners
 
 INITIAL_SCALE = 0.05
+_NOISE = 4096  # rows
 
 
 class Placed(NamedTuple):
@@ -59,42 +63,58 @@ class _ThroughQueries(torch.autograd.Function):
 
 
 class Table:
-    def __init__(self, tree: Tree, dim: int, bias: np.ndarray, team: Team, kernel: str) -> None:
-        self.tree, self.team, self.dim, self.device = tree, team, dim, team.device
-        self.bias, self.kernel = bias, kernel
+    """`biased` levels, from the top, start out as popularity: their rows have the log counts as a bias."""
+
+    def __init__(self, tree: Tree, dim: int, biased: int, team: Team, kernel: str, home: Home) -> None:
+        self.tree, self.team, self.dim, self.device = tree, team, dim, home.device
+        self._biased, self.kernel = biased, kernel
         self.cuts = tree.cuts(team.size)
         self.low, self.high = (int(cut) for cut in self.cuts[team.rank : team.rank + 2])
         # The workers that hold parts of one cluster.
-        self.span = team if tree.rank == 1 else Team(team.device)
+        self.span = team if tree.rank == 1 else Team(self.device)
         rows = max(1, self.high - self.low)  # padding needs a row to point at, even in an empty shard
-        weight, moment = _zeros(rows, dim, self.device), torch.zeros(rows, device=self.device)
-        self.shard = Shard(weight, upload(np.resize(bias[self.low : self.high], rows), self.device), moment)
+        bias, mine = np.zeros(rows, np.float32), slice(self.low, self.high)
+        np.log1p(
+            tree.count[mine],
+            out=bias[: self.high - self.low],
+            where=biased == tree.depth or tree.below[mine] >= 0,
+        )
+        self.shard = Shard(
+            home.zeros(rows, dim), upload(bias, self.device), torch.zeros(rows, device=self.device)
+        )
         self._slab, self._stretch = (1 << 16, 1 << 20) if self.device.type == "cuda" else (2048, 8192)
         self._lookups: list[tuple[Route, Tensor]] = []
         self._scored: _Scored | None = None
 
-    def initialise(self, seed: int, start: Callable[[slice], Tensor]) -> None:
-        """Rows from `start`, with noise that is drawn in fixed stretches, whatever the shards."""
-        stretch, weight = 4096, self.state()["weight"]
-        for first in range(self.low // stretch * stretch, self.high, stretch):
-            noise = np.random.default_rng([seed, first]).random((stretch, self.dim), np.float32) - 0.5
-            low, high = max(first, self.low), min(first + stretch, self.high)
-            values = torch.from_numpy(noise[low - first : high - first]).mul_(INITIAL_SCALE * 12**0.5)
-            weight[low - self.low : high - self.low] = values.add_(start(slice(low, high)))
+    def initialise(self, seed: int, start: Iterable[tuple[int, Tensor]]) -> None:
+        """Rows from pieces of `start`, with noise that is drawn in fixed stretches, whatever the shards."""
+        for first, vectors in start:
+            for at in range(first // _NOISE * _NOISE, first + len(vectors), _NOISE):
+                noise = np.random.default_rng([seed, at]).random((_NOISE, self.dim), np.float32) - 0.5
+                low, high = max(at, first), min(at + _NOISE, first + len(vectors))
+                values = torch.from_numpy(noise[low - at : high - at]).mul_(INITIAL_SCALE * 12**0.5)
+                self.shard.weight[low - self.low : high - self.low] = values.add_(
+                    vectors[low - first : high - first]
+                )
 
     def state(self) -> dict[str, Tensor]:
         """Views of this shard's rows, to save or to load into."""
         rows = self.high - self.low
         return {"weight": self.shard.weight[:rows], "moment": self.shard.moment[:rows]}
 
+    def trip(self, items: Index, *details: Index) -> Trip:
+        """To the worker that holds each item's whole path. Where paths span workers, items stay at home."""
+        owner = None if self.span.size == self.team.size else containing(self.cuts, self.tree.row[items])
+        return Trip(self.team, owner, items, *details)
+
     def place(self, items: Index) -> Placed:
         top, rows = self.tree.paths(items)
-        return Placed(top, rows, self.tree.group[rows], np.einsum("...l->...", self.bias[rows]))
+        bias = np.einsum("...l->...", np.log1p(self.tree.count[rows[..., : self._biased]]))
+        return Placed(top, rows, self.tree.group[rows], bias)
 
     def route(self, groups: Index, *details: Index) -> Route:
         """To whoever holds rows of each group."""
-        owner = None if self.span.size == self.team.size else containing(self.cuts, self.tree.start[groups])
-        return Route(self.team, owner, np.stack([groups, *details], axis=1))
+        return Route(self.span, None, np.stack([groups, *details], axis=1))
 
     def held(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """This shard's part of each group: its first row, in the shard's own numbers, and its size."""
@@ -106,24 +126,24 @@ class Table:
 
     def lookup(self, rows: Index) -> tuple[Tensor, Index]:
         """Vectors, and where each of `rows` is among them. A row travels once however often it is named."""
-        if self.team.size == 1 and not torch.is_grad_enabled():
-            return self.shard.weight, rows
+        if self.span.size == 1 and self.device == self.team.device and not torch.is_grad_enabled():
+            return self.shard.weight, rows - self.low
         wanted, order, repeats = distinct(rows.ravel())
         places = np.empty_like(order)
         places[order] = owners(repeats)
-        route = Route(self.team, containing(self.cuts, wanted), wanted[:, None])
+        route = Route(self.span, containing(self.cuts, wanted), wanted[:, None])
         return self._fetch(route), places.reshape(rows.shape)
 
     def _fetch(self, route: Route) -> Tensor:
         held = self.shard.weight.index_select(0, upload(route.keys[:, 0] - self.low, self.device))
-        vectors = route.answer(held)[0]
+        vectors = route.answer(held)[0].float()
         if torch.is_grad_enabled():
             self._lookups.append((route, vectors.requires_grad_()))
-        return vectors
+        return vectors.to(self.team.device)
 
     def log_partition(self, queries: Tensor, groups: Index, skip: Index) -> Tensor:
         """log Σ exp(query·row + bias) over each query's group, without its row `skip`. Once a step."""
-        route = self.route(groups, skip)
+        route, queries = self.route(groups, skip), queries.to(self.device)
         kind = self.device.type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
         arrived = route.ask(queries.detach().to(precision)).contiguous()
@@ -132,7 +152,7 @@ class Table:
         answers = route.answer(lse).detach().requires_grad_()
         self._scored = _Scored(route, request, lse, answers)
         parts = _ThroughQueries.apply(queries, answers, route.answer(mean))
-        return parts[0] if len(parts) == 1 else parts.logsumexp(0)
+        return (parts[0] if len(parts) == 1 else parts.logsumexp(0)).to(self.team.device)
 
     def _score(self, queries: Tensor, groups: Index, skip: Index) -> tuple[Tensor, Tensor]:
         self._slabs, number = self.blocks(groups).slabs(self._slab)
@@ -144,14 +164,13 @@ class Table:
             lse = torch.logaddexp(lse, more_lse).clamp_min_(MASKED)
         return lse, mean
 
-    def _returned(self) -> tuple[_Scored, Tensor, list[tuple[Index, Tensor]]]:
+    def _returned(self) -> tuple[_Scored | None, Tensor, list[tuple[Index, Tensor]]]:
         """After a backward pass, bring every gradient to the shard that it concerns.
 
         Returns the scoring, the gradient of its log-sum-exps, and each look-up's rows and gradients.
         """
         scored, lookups, self._scored, self._lookups = self._scored, self._lookups, None, []
-        assert scored is not None
-        scale = scored.route.send(gradient_of(scored.answers)).contiguous()
+        scale = scored.route.send(gradient_of(scored.answers)).contiguous() if scored else self.shard.bias[:0]
         return (
             scored,
             scale,
@@ -162,8 +181,11 @@ class Table:
         scored, scale, lookups = self._returned()
         looked_up, direct = np.concatenate([rows for rows, _ in lookups]), torch.cat([x for _, x in lookups])
         rows, order, _ = distinct(looked_up)
-        blocks = self._slabs.covering(rows)
-        return Touched(scored.request, blocks, scored.lse, scale, looked_up[order], order, direct)
+        if scored is None:  # a step may only look rows up
+            request, lse, blocks = Request(direct[:0], rows[:0]), scale, Blocks.of(rows[:0], rows[:0])
+        else:
+            request, lse, blocks = scored.request, scored.lse, self._slabs
+        return Touched(request, blocks.covering(rows), lse, scale, looked_up[order], order, direct)
 
     def gradients(
         self, amend: Callable[[np.ndarray, Tensor], None] | None = None
@@ -184,7 +206,12 @@ class Table:
                 amend(rows, gradient)
             yield rows, gradient
 
+    def _salted(self, step: RowStep) -> RowStep:
+        """So that a row is rounded by its place in the table, not in the shard."""
+        return replace(step, salt=(step.salt + self.low * self.dim * DITHER % 0x10000) % 0x10000)
+
     def step(self, step: RowStep, amend: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
+        step = self._salted(step)
         if self.kernel == "numba" and amend is None:
             from distgrow.catalog.kernels.with_numba import descend
 
@@ -192,15 +219,6 @@ class Table:
             return
         for rows, gradient in self.gradients(amend):
             kernels.load(self.kernel).update(self.shard.weight, self.shard.moment, rows, gradient, step)
-
-
-def _zeros(rows: int, dim: int, device: torch.device) -> Tensor:
-    """On a CPU, NumPy's memory has huge pages, which makes scattered reads a quarter faster than torch's."""
-    if device.type != "cpu":
-        return torch.zeros(rows, dim, device=device)
-    memory = np.zeros(rows * dim + 16, np.float32)
-    aligned = -memory.ctypes.data % 64 // 4
-    return torch.from_numpy(memory[aligned : aligned + rows * dim]).view(rows, dim)
 
 
 def gradient_of(leaf: Tensor) -> Tensor:

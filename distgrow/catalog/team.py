@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distgrow.catalog.mail import Mail
-from distgrow.data.arrays import stable_order
+from distgrow.catalog.meter import Meter
+from distgrow.errors import Damaged, UserError
 
 CPU = torch.device("cpu")
 _STRETCH = 1024
+_MAILED_SUM = 1 << 20  # bytes; a sum by mail needs room for every worker's part
 Index = Any  # a NumPy array, or in a step that is planned on the device a tensor there
 
 
@@ -41,24 +46,28 @@ class Team:
     size: int = 1
     host_group: Any = None  # gloo, for ids and counts, which never visit a GPU
     mail: Mail | None = None  # stands in for gloo among CPU workers of one machine
+    meter: Meter = field(default_factory=Meter)
 
     @staticmethod
-    def joined(device: torch.device, local: Path | None) -> Team:
+    def joined(device: torch.device, local: Path | None, timeout: float) -> Team:
         """The default process group's team. `local` is a private folder, if all are on one machine."""
         rank, size = dist.get_rank(), dist.get_world_size()
         if device.type == "cuda":
-            return Team(device, rank, size, host_group=dist.new_group(backend="gloo"))
-        return Team(device, rank, size, mail=Mail(local, rank, size) if local else None)
+            return Team(
+                device, rank, size, host_group=dist.new_group(None, timedelta(seconds=timeout), "gloo")
+            )
+        return Team(device, rank, size, mail=Mail(local, rank, size, timeout) if local else None)
 
     def _group(self, tensor: Tensor) -> Any:
         return None if tensor.is_cuda else self.host_group
 
     def sum(self, tensor: Tensor) -> Tensor:
-        if self.mail:
+        if self.mail and tensor.nbytes < _MAILED_SUM:
             return self.gather(tensor).sum(0, dtype=tensor.dtype)
         if self.size > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(tensor, group=self._group(tensor))
+            with self.meter.sending(2 * tensor.nbytes * (self.size - 1) // self.size):
+                dist.all_reduce(tensor, group=self._group(tensor))
         return tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
@@ -66,19 +75,50 @@ class Team:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        if self.mail:
-            self.mail.exchange([tensor.contiguous()] * self.size, list(stacked))
-        else:
-            dist.all_gather(list(stacked), tensor.contiguous(), group=self._group(tensor))
+        with self.meter.sending(tensor.nbytes * (self.size - 1)):
+            if self.mail:
+                self.mail.exchange([tensor.contiguous()] * self.size, list(stacked))
+            else:
+                dist.all_gather(list(stacked), tensor.contiguous(), group=self._group(tensor))
         return stacked
 
     def exchange(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = tensor.new_empty(sum(received), *tensor.shape[1:])
-        if self.mail:
-            self.mail.exchange(tensor.contiguous().split(sent), result.split(received))
-        else:
-            dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=self._group(tensor))
+        with self.meter.sending(tensor.nbytes * (sum(sent) - sent[self.rank]) // max(1, sum(sent))):
+            if self.mail:
+                self.mail.exchange(tensor.contiguous().split(sent), result.split(received))
+            else:
+                dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=self._group(tensor))
         return result
+
+    def to_first(self, array: np.ndarray) -> np.ndarray:
+        """The first worker gets all arrays end to end, and the others an empty one."""
+        if self.size == 1:
+            return array
+        sizes = self.gather(torch.tensor(len(array))) * (self.rank == 0)
+        return self.exchange(
+            torch.from_numpy(array), [len(array)] + [0] * (self.size - 1), sizes.tolist()
+        ).numpy()
+
+    def each(self, work: Callable[[], Any]) -> list[Any]:
+        """Every worker's result, as JSON carries it. If a file fails one worker, all raise that error."""
+        if self.size == 1:
+            return [work()]
+        try:
+            outcome = {"result": work()}
+        except (UserError, OSError) as error:
+            outcome = {"error": str(error), "damage": isinstance(error, Damaged)}
+        text = torch.frombuffer(bytearray(json.dumps(outcome).encode()), dtype=torch.uint8)
+        sizes = self.gather(torch.tensor(len(text))).tolist()
+        texts = self.exchange(text.repeat(self.size), [len(text)] * self.size, sizes).split(sizes)
+        outcomes = [json.loads(each.numpy().tobytes()) for each in texts]
+        for failed in (each for each in outcomes if "error" in each):
+            raise (Damaged if failed["damage"] else UserError)(failed["error"])
+        return [each["result"] for each in outcomes]
+
+    def first(self, work: Callable[[], Any]) -> Any:
+        """As `each`, for work that only the first worker does."""
+        return self.each(work if self.rank == 0 else lambda: None)[0]
 
     def wait(self) -> None:
         self.sum(torch.zeros(1))
@@ -120,43 +160,3 @@ def _first_above(running: Tensor, point: Tensor) -> Tensor:
     total = running[..., -1:]
     inside = torch.minimum(point.to(total.dtype), torch.nextafter(total, total * 0))
     return torch.searchsorted(running, inside, right=True).clamp_max(running.shape[-1] - 1)
-
-
-class Route:
-    """Carries requests to the workers that own them, and answers back.
-
-    `keys` [requests, k] describes each request; the attribute of that name holds those that arrived here.
-    With no `owner`, every request goes to every worker and gets an answer from each.
-    """
-
-    def __init__(self, team: Team, owner: np.ndarray | None, keys: Index) -> None:
-        self._team, self.keys = team, keys
-        self._shape = (team.size if owner is None else 1, len(keys))
-        if team.size == 1:
-            return
-        if owner is None:
-            owner = np.repeat(np.arange(team.size), len(keys))
-        self._order = stable_order(owner)
-        sent = torch.from_numpy(np.bincount(owner, minlength=team.size))
-        self._sent = sent.tolist()
-        self._received = team.gather(sent)[:, team.rank].tolist()
-        self.keys = self.ask(torch.from_numpy(keys)).numpy()
-
-    def ask(self, values: Tensor) -> Tensor:
-        """[requests, ...] → [arrived, ...]."""
-        return self.send(values.expand(self._shape[0], *values.shape))
-
-    def send(self, values: Tensor) -> Tensor:
-        """[answers, requests, ...] → [arrived, ...]: the way that the answers' gradients take."""
-        values = values.flatten(0, 1)
-        if self._team.size == 1:
-            return values
-        ordered = values.index_select(0, upload(self._order, values.device))
-        return self._team.exchange(ordered, self._sent, self._received)
-
-    def answer(self, values: Tensor) -> Tensor:
-        """[arrived, ...] → [answers, requests, ...]."""
-        if self._team.size > 1:
-            ordered = self._team.exchange(values, self._received, self._sent)
-            values = torch.empty_like(ordered).index_copy_(0, upload(self._order, values.device), ordered)
-        return values.unflatten(0, self._shape)

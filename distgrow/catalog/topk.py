@@ -7,7 +7,6 @@ import torch
 from distgrow.catalog.rounds import best, in_rounds, in_tiles
 from distgrow.catalog.search import Search
 from distgrow.catalog.table import Table
-from distgrow.data.arrays import owners
 from distgrow.data.histories import Histories
 
 
@@ -20,7 +19,7 @@ def top_k(
     """
     seen = np.empty(0, np.int64)
     if left_out is not None:
-        seen = np.sort(owners(left_out.lengths).astype(np.int64) << 32 | table.tree.row[left_out.events()])
+        seen = np.sort(left_out.keys(table.tree.row))
     if search.one_by_one(table):
         from distgrow.catalog.kernels.one_by_one import best_first
 

@@ -7,12 +7,24 @@ rows under one top cluster are consecutive, so a shard is a range of rows and a 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
-from distgrow.data.arrays import offsets_of, owners, ranges, stable_order
+from distgrow.data.arrays import offsets_of, owners, ranges, stable_order, stretches
+
+WIDEST_LEVEL = 256  # more clusters than this are nested
+# Stored beside the fields, so that a worker maps them and reads only its own rows' part.
+_DERIVED = ("events", "group", "row", "below", "everything")
+
+
+def level_sizes(rank: int) -> list[int]:
+    """How many clusters each level has, ending with r."""
+    depth = max(1, math.ceil(math.log(rank, WIDEST_LEVEL) - 1e-9))
+    return [round(rank ** (level / depth)) for level in range(1, depth + 1)]
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,10 @@ class Tree:
     level: np.ndarray  # [groups] from 0, under a top cluster, to depth − 1, which holds items
     item: np.ndarray  # [rows] the item of a row, or −1 for a cluster or ⊥
     count: np.ndarray  # [rows] training events at or below a row
+    KINDS: ClassVar[dict[str, Any]] = {
+        "start": np.int64, "parent": np.int64, "top": np.int64,
+        "level": np.int32, "item": np.int32, "count": np.float32,
+    }  # fmt: skip
 
     @staticmethod
     def of(labels: np.ndarray, counts: np.ndarray, negative: bool) -> Tree:
@@ -36,7 +52,7 @@ class Tree:
             events.append(np.bincount(labels[:, level], counts))
         above.append(np.concatenate([labels[:, -1], spare]))
         events.append(np.concatenate([counts, np.zeros(len(spare))]))
-        tops = [_interleaved(np.bincount(labels[:, 0], counts))]
+        tops = [np.arange(sizes[0])]
         for level in range(depth - 1):
             tops.append(tops[-1][above[level]])
         # Clusters of all levels, numbered end to end, are the groups; order them by top cluster.
@@ -58,7 +74,18 @@ class Tree:
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in (*self.KINDS, *_DERIVED)}
+
+    @staticmethod
+    def stored(arrays: dict[str, np.ndarray]) -> Tree:
+        tree = Tree(**{name: arrays[name] for name in Tree.KINDS})
+        vars(tree).update(arrays)
+        return tree
+
+    def moved(self, top: int, row: int) -> Tree:
+        """As a part of a larger tree, where it begins at this top cluster and row. `start` loses its end."""
+        parent = np.where(self.parent >= 0, self.parent + row, -1)
+        return replace(self, start=self.start[:-1] + row, parent=parent, top=self.top + top)
 
     @cached_property
     def depth(self) -> int:
@@ -99,9 +126,10 @@ class Tree:
     @cached_property
     def row(self) -> np.ndarray:
         """[items] the row of an item."""
-        rows = np.flatnonzero(self.item >= 0)
-        result = np.empty(len(rows), np.int32)
-        result[self.item[rows]] = rows
+        result = np.empty(self.item.max() + 1, np.int32)
+        for stretch in stretches(len(self.item)):
+            rows = np.flatnonzero(self.item[stretch] >= 0) + stretch.start
+            result[self.item[rows]] = rows
         return result
 
     @cached_property
@@ -111,6 +139,11 @@ class Tree:
         nested = np.flatnonzero(self.parent >= 0)
         result[self.parent[nested]] = nested
         return result
+
+    @cached_property
+    def everything(self) -> np.ndarray:
+        """[rows] whether a row is an item or lies above one, as all but ⊥ do."""
+        return (self.item >= 0) | (self.below >= 0)
 
     def paths(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each item's top cluster, and its rows from there down [..., depth]."""
@@ -127,7 +160,7 @@ class Tree:
     def reaching(self, items: np.ndarray | None) -> np.ndarray:
         """[rows] whether a row is one of these items (by default, any item) or lies above one."""
         if items is None:
-            return (self.item >= 0) | (self.below >= 0)
+            return self.everything
         marked = np.zeros(len(self.item), bool)
         marked[self.paths(items)[1]] = True
         return marked
@@ -138,12 +171,6 @@ class Tree:
         if self.rank == 1:
             return np.arange(workers + 1) * rows // workers
         bounds = np.append(self.start[self.top_groups], rows)
-        events = np.add.reduceat(self.count, bounds[:-1], dtype=np.float64)
+        events = self.events[self.top_groups].astype(np.float64)
         cost = np.append(0, np.cumsum(events / max(events.sum(), 1))) + bounds / rows
         return bounds[np.abs(cost - np.linspace(0, cost[-1], workers + 1)[:, None]).argmin(1)]
-
-
-def _interleaved(load: np.ndarray) -> np.ndarray:
-    """New numbers for the top clusters, such that any stretch of them mixes busy and quiet ones evenly."""
-    golden = (5**0.5 - 1) / 2
-    return np.argsort(np.argsort(np.argsort(np.argsort(load, kind="stable")) * golden % 1))

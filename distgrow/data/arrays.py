@@ -1,6 +1,10 @@
 """Index arithmetic on runs of consecutive numbers, which ragged histories and clusters both need."""
 
+from collections.abc import Iterator
+
 import numpy as np
+
+STRETCH = 1 << 22  # elements of a long array that are worked on at a time
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:
@@ -24,6 +28,27 @@ def owners(sizes: np.ndarray) -> np.ndarray:
 def containing(offsets: np.ndarray, places: np.ndarray) -> np.ndarray:
     """The run that each place lies in."""
     return np.searchsorted(offsets, places, side="right") - 1
+
+
+def stretches(length: int, most: int | None = None) -> Iterator[slice]:
+    most = most or STRETCH
+    return (slice(at, min(length, at + most)) for at in range(0, length, most))
+
+
+def runs_within(sizes: np.ndarray, most: int) -> list[slice]:
+    """Consecutive runs, gathered so that all but the last of each gathering fit in `most`."""
+    firsts = np.flatnonzero(np.diff(offsets_of(sizes)[:-1] // most, prepend=-1)).tolist()
+    return [slice(first, last) for first, last in zip(firsts, [*firsts[1:], len(sizes)], strict=False)]
+
+
+def largest(values: np.ndarray, most: int) -> np.ndarray:
+    """The places of the largest values, in falling order; equal ones in the order of their places."""
+    best = np.empty(0, np.int64)
+    for stretch in stretches(len(values), max(STRETCH, 4 * most)):
+        least = values[best[-1]] if len(best) == most > 0 else -np.inf
+        best = np.append(best, np.flatnonzero(values[stretch] > least) + stretch.start)
+        best = best[np.argsort(-values[best], kind="stable")[:most]]
+    return best
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:

@@ -48,9 +48,9 @@ def _recency(later: np.ndarray) -> np.ndarray:
 
 class Batches:
     def __init__(self, histories: Histories, length: int, size: int, seed: int) -> None:
-        self._histories = histories[histories.lengths > 1]
-        self._length, self._seed = length, seed
-        pairs = self._histories.lengths - 1
+        self._histories, self._length, self._seed = histories, length, seed
+        pairs = histories.lengths - 1
+        pairs = pairs[pairs > 0]
         self.targets = int(pairs.sum())
         self._rows = -(-self.targets // length)
         self.steps_per_epoch = -(-self._rows // max(1, size // length))
@@ -59,8 +59,9 @@ class Batches:
 
     def _shuffle(self, epoch: int) -> None:
         rng = np.random.default_rng([self._seed, epoch])
-        self._users = self._histories[rng.permutation(len(self._histories))]
-        self._line = offsets_of(self._users.lengths - 1)
+        lengths = self._histories.lengths
+        self._users = rng.permutation(np.flatnonzero(lengths > 1).astype(np.uint32))
+        self._line = offsets_of(lengths[self._users] - 1)
         self._row_order = rng.permutation(self._rows)
         self._epoch = epoch
 
@@ -76,7 +77,8 @@ class Batches:
         # Filler repeats a real pair, so it touches no row of the table that the batch would not touch.
         places = np.where(real, places, rows[0] * self._length)
         user = containing(self._line, places)
-        event = self._users.start[user] + places - self._line[user]
+        users = self._histories[self._users[user]]
+        event = users.start + places - self._line[user]
         keys = noise.mix(noise.mix(places, self._seed), step).view(np.int64)
-        weight = (real * _recency(self._users.stop[user] - 2 - event) / self._mean_weight).astype(np.float32)
-        return Batch(self._users.item[np.stack([event, event + 1])], user, weight, keys, targets, step)
+        weight = (real * _recency(users.stop - 2 - event) / self._mean_weight).astype(np.float32)
+        return Batch(users.item[np.stack([event, event + 1])], user, weight, keys, targets, step)

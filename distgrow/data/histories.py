@@ -32,6 +32,16 @@ class Histories:
     def lengths(self) -> np.ndarray:
         return self.stop - self.start
 
+    def share(self, worker: int, workers: int) -> Histories:
+        """Consecutive histories, which hold about an equal part of the events."""
+        low, high = np.searchsorted(self.start, np.array([worker, worker + 1]) * len(self.item) / workers)
+        return self[low:high]
+
+    def keys(self, items: np.ndarray | None = None) -> np.ndarray:
+        """A number for each event, from its history's and its item, or what `items` has for that."""
+        events = self.events()
+        return owners(self.lengths).astype(np.int64) << 32 | (events if items is None else items[events])
+
     def events(self) -> np.ndarray:
         """The items of every history, one history after the other."""
         return self.item[ranges(self.start, self.lengths)]
@@ -43,5 +53,5 @@ class Histories:
 
     def repeat_rate(self) -> float:
         """The share of events whose item its user had met before."""
-        pairs = np.sort(owners(self.lengths).astype(np.int64) << 32 | self.events())
+        pairs = np.sort(self.keys())
         return float((pairs[1:] == pairs[:-1]).sum() / max(len(pairs), 1))

@@ -1,6 +1,7 @@
 """Users' own ids to dense numbers and back. An id is kept as an integer or as text, and two never merge."""
 
-import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -11,51 +12,105 @@ from distgrow.errors import UserError
 # What the text reader gives. A text file has no types, so only its digits become integers; a column of
 # strings from anywhere else stays one.
 UNTYPED = pa.large_binary()
+TEXT = pa.large_string()
 _NUMBER = r"^-?\d+(\.0)?$"
 _MISSING_NUMBERS = pa.array(["na", "n/a", "nan", "null", "none", "\\n", "<na>"])
+# What some value of a column is like. The whole column's traits decide how each value is read.
+Traits = frozenset[str]
+
+
+@contextmanager
+def readable(role: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+        raise UserError(f"The {role} ids must be integers or UTF-8 text: {error}.") from error
+
+
+def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Each row's place among the distinct values, or −1 for null, and those values."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_string_view(column.type):
+        column = column.cast(TEXT)
+    encoded = pc.dictionary_encode(column).combine_chunks()
+    return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
+
+
+def numbered(values: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """As `distinct`, with the values sorted."""
+    codes, known = distinct(values)
+    order = pc.sort_indices(known).to_numpy()
+    return np.append(inverse(order), np.int32(-1))[codes], known.take(order)
+
+
+def inverse(order: np.ndarray) -> np.ndarray:
+    places = np.empty(len(order), np.int32)
+    places[order] = np.arange(len(order), dtype=np.int32)
+    return places
 
 
 def encode(column: pa.ChunkedArray, role: str) -> tuple[np.ndarray, pa.Array]:
-    """Number a column's values. Returns a code for each row (−1 where blank) and the sorted ids."""
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    try:
-        encoded = pc.dictionary_encode(column).combine_chunks()
-        values = _canonical(encoded.dictionary, role)
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-        raise UserError(f"The {role} ids must be integers or UTF-8 text: {error}.") from error
-    ids = pc.unique(values.drop_null()).sort()
-    codes = np.append(pc.index_in(values, ids).fill_null(-1).to_numpy(), np.int32(-1))
-    return codes[encoded.indices.fill_null(len(values)).to_numpy()], ids
+    """Number a whole column's values. Returns a code for each row (−1 where blank) and the sorted ids."""
+    with readable(role):
+        codes, values = distinct(column)
+        places, known = numbered(pa.chunked_array([canonical(values, traits_of(values, role))]))
+    return np.append(places, np.int32(-1))[codes], known
 
 
-def _canonical(values: pa.Array, role: str) -> pa.Array:
-    """Distinct raw values as int64 (uint64 if stored so) or text, with null for the blank ones."""
+def untyped(values: pa.Array) -> pa.Array:
+    return values.cast(TEXT).cast(UNTYPED)
+
+
+def _texts(values: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """With null for blanks: as words, and as numbers. Among numbers `NA` is a blank; among words, an id."""
+    text = values.cast(TEXT)
+    trimmed = pc.utf8_trim_whitespace(text)
+    words = _blank(trimmed if values.type == UNTYPED else text, pc.equal(trimmed, ""))
+    return words, _blank(
+        trimmed, pc.or_(pc.equal(trimmed, ""), pc.is_in(pc.utf8_lower(text), _MISSING_NUMBERS))
+    )
+
+
+def _undotted(numbers: pa.Array) -> pa.Array:
+    return pc.utf8_slice_codeunits(numbers, 0, -2)
+
+
+def traits_of(values: pa.Array, role: str) -> Traits:
     if pa.types.is_integer(values.type):
-        return values if values.type == pa.uint64() else values.cast(pa.int64())
+        return Traits()
     if pa.types.is_floating(values.type):
-        values = _blank(values, pc.is_nan(values))
         exact = 2 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
         if pc.any(pc.greater_equal(pc.abs(values), float(exact))).as_py():
             raise UserError(
                 f"The {role} ids are floats too large to be exact. Store them as integers or text."
             )
-        if pc.all(pc.equal(values, pc.floor(values)), min_count=0).as_py():
-            return values.cast(pa.int64())
-    text = values.cast(pa.large_string())
-    trimmed = pc.utf8_trim_whitespace(text)
-    text = _blank(trimmed if values.type == UNTYPED else text, pc.equal(trimmed, ""))
-    # Among numbers `NA` is a blank; among words it may well be an id.
-    numbers = pc.utf8_trim_whitespace(_blank(text, pc.is_in(pc.utf8_lower(text), _MISSING_NUMBERS)))
-    if not pc.all(pc.match_substring_regex(numbers, _NUMBER)).as_py():
-        return text
-    if pc.all(pc.ends_with(numbers, ".0")).as_py():
-        numbers = pc.utf8_slice_codeunits(numbers, 0, -2)
+        return Traits(["fraction"] if pc.any(pc.greater(values, pc.floor(values))).as_py() else [])
+    numbers = _texts(values)[1].drop_null()
+    if not pc.all(pc.match_substring_regex(numbers, _NUMBER), min_count=0).as_py():
+        return Traits(["word"])
+    dotted = pc.ends_with(numbers, ".0")
+    digits = pc.if_else(dotted, _undotted(numbers), numbers)
     try:
-        integers = numbers.cast(pa.int64())
+        changed = not digits.cast(pa.int64()).cast(TEXT).equals(digits)
     except pa.ArrowInvalid:
-        return numbers
-    return integers if values.type == UNTYPED and integers.cast(numbers.type).equals(numbers) else numbers
+        changed = True
+    found = {"dotted": dotted.true_count, "undotted": dotted.false_count, "no integer": changed}
+    return Traits(name for name, there in found.items() if there)
+
+
+def canonical(values: pa.Array, traits: Traits) -> pa.Array:
+    """Raw values as int64 (uint64 if stored so) or text, with null for the blank ones."""
+    if pa.types.is_integer(values.type):
+        return values if values.type == pa.uint64() else values.cast(pa.int64())
+    if pa.types.is_floating(values.type):
+        return _blank(values, pc.is_nan(values)).cast(TEXT if traits else pa.int64())
+    words, numbers = _texts(values)
+    if "word" in traits or not traits:
+        return words
+    if "undotted" not in traits:
+        numbers = _undotted(numbers)
+    return numbers.cast(pa.int64()) if values.type == UNTYPED and len(traits) == 1 else numbers
 
 
 def _blank(values: pa.Array, where: pa.Array) -> pa.Array:
@@ -70,6 +125,17 @@ def listed(column: pa.ChunkedArray, role: str) -> pa.Array:
     return known.take(pc.unique(codes[codes >= 0]))
 
 
+def at_most(known: pa.Array, wanted: pa.Array) -> np.ndarray:
+    """How many of the sorted `known` are at most each wanted value: bisection, all values in step."""
+    if pa.types.is_integer(known.type):
+        return np.searchsorted(known.to_numpy(), wanted.to_numpy(), side="right")
+    count = np.zeros(len(wanted), np.int64)
+    for bit in reversed(range(len(known).bit_length())):
+        more = np.minimum(count + (1 << bit), len(known))
+        count = np.where(pc.less_equal(known.take(more - 1), wanted).to_numpy(False), more, count)
+    return count
+
+
 class Index:
     """Finds ids among the sorted ones of `encode`. The integer 7 and the text `7` are one id."""
 
@@ -78,19 +144,15 @@ class Index:
 
     def find(self, wanted: pa.Array) -> np.ndarray:
         """The place of each wanted id, or −1."""
-        known = self.known
-        if wanted.type == known.type and pa.types.is_integer(known.type):
-            values, among = wanted.to_numpy(), known.to_numpy()
-            places = np.minimum(np.searchsorted(among, values), len(among) - 1)
-            return np.where(among[places] == values, places, -1)
-        wanted, known = wanted.cast(pa.large_string()), known.cast(pa.large_string())
-        if len(wanted) > 100 or pa.types.is_integer(self.known.type):
-            return pc.index_in(wanted, known).fill_null(-1).to_numpy()
-        # Hashing every known id would dominate a request for a few users.
-        texts = wanted.to_pylist()
-        starts = [
-            min(bisect.bisect_left(known, text, key=lambda id: id.as_py()), len(known) - 1) for text in texts
-        ]
-        return np.array(
-            [at if known[at].as_py() == text else -1 for at, text in zip(starts, texts, strict=True)]
-        )
+        known, possible = self.known, np.ones(len(wanted), bool)
+        if wanted.type != known.type:
+            wanted = wanted.cast(TEXT if pa.types.is_integer(known.type) else known.type)
+        if wanted.type != known.type:
+            limits, whole = np.iinfo(known.type.to_pandas_dtype()), pa.decimal128(21)
+            digits = pc.match_substring_regex(wanted, r"^(0|-?[1-9]\d{0,19})$")
+            number = pc.if_else(digits, wanted, "0").cast(whole)
+            low, high = (pa.scalar(limit, whole) for limit in (limits.min, limits.max))
+            fits = pc.and_(digits, pc.and_(pc.greater_equal(number, low), pc.less_equal(number, high)))
+            wanted, possible = pc.if_else(fits, wanted, "0").cast(known.type), fits.to_numpy(False)
+        places = np.maximum(at_most(known, wanted) - 1, 0)
+        return np.where(possible & pc.equal(known.take(places), wanted).to_numpy(False), places, -1)

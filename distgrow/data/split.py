@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from distgrow.config import Settings
 from distgrow.data import times
-from distgrow.data.arrays import containing, ranges
+from distgrow.data.arrays import STRETCH, containing, ranges, runs_within
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
 from distgrow.errors import UserError
@@ -74,7 +74,7 @@ def _by_time(data: Prepared, settings: Settings, rng: np.random.Generator) -> Sp
     """Validation takes a sample of last events before the moment, so training keeps the freshest data."""
     if "time" not in data.events.column_names:
         raise UserError("The time split needs a time column. Name it with --time-column.")
-    time = data.events["time"].combine_chunks()
+    time = data.time
     if settings.data.split_at is None:
         later = pc.greater(time, times.nth(time, len(time) * 9 // 10))
     else:
@@ -107,7 +107,11 @@ def _given(data: Prepared, settings: Settings, rng: np.random.Generator) -> Spli
 
 
 def _count(data: Prepared, marked: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(marked, data.offsets[:-1], dtype=np.int64)
+    counts = []
+    for users in runs_within(np.diff(data.offsets), STRETCH):  # the sum makes a wide copy of what it is given
+        edges = data.offsets[users.start : users.stop + 1]
+        counts.append(np.add.reduceat(marked[edges[0] : edges[-1]], edges[:-1] - edges[0], dtype=np.int64))
+    return np.concatenate(counts)
 
 
 _SPLITS: dict[str, Callable[[Prepared, Settings, np.random.Generator], Split]] = {

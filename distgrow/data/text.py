@@ -1,7 +1,7 @@
 """Delimited text: find the header, then let pyarrow read the wanted columns as text."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 import pyarrow.csv
@@ -14,8 +14,10 @@ _HEADER_LINES = 20
 _HEADER_BYTES = 1 << 20
 
 
-def read_text(open_file: Callable[[], pa.NativeFile], wanted: columns.Wanted, source: str) -> pa.Table:
-    """The wanted columns, named by their roles."""
+def read_text(
+    open_file: Callable[[], pa.NativeFile], wanted: columns.Wanted, source: str
+) -> Iterator[pa.Table]:
+    """The wanted columns, named by their roles, a block at a time."""
     with open_file() as stream:
         head = stream.read(_HEADER_BYTES)
     if b"\0" in head:
@@ -31,7 +33,7 @@ def read_text(open_file: Callable[[], pa.NativeFile], wanted: columns.Wanted, so
     )
     kept = {str(place): role for role, place in places.items()}
     with open_file() as stream:
-        table = pyarrow.csv.read_csv(
+        blocks = pyarrow.csv.open_csv(
             stream,
             pyarrow.csv.ReadOptions(
                 column_names=[str(place) for place in range(len(names))],
@@ -50,7 +52,9 @@ def read_text(open_file: Callable[[], pa.NativeFile], wanted: columns.Wanted, so
                 },
             ),
         )
-    return table.slice(int(has_header)).rename_columns(kept)
+        yield blocks.schema.empty_table().rename_columns(kept)
+        for number, block in enumerate(blocks):
+            yield pa.table(block).slice(int(has_header and not number)).rename_columns(kept)
 
 
 def _layout(lines: list[str], wanted: columns.Wanted) -> tuple[int, str, list[str]]:

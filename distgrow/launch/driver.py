@@ -1,94 +1,87 @@
-"""The process that talks to Ray. A byte on stdin starts the workers; the outcome is one line on stdout."""
+"""The process that talks to Ray. It reads calls from stdin, and answers each on stdout, all as pickles."""
 
-import json
+import contextlib
+import logging
 import os
+import pickle
+import pkgutil
+import queue
 import shutil
+import signal
 import sys
 import threading
 import traceback
-import uuid
-from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 import ray
-from ray.train import BackendConfig, RunConfig, ScalingConfig
-from ray.train.backend import Backend
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from distgrow.errors import UserError
+from distgrow.errors import UserError, WorkerError
 from distgrow.launch import resources
-from distgrow.launch.job import Job
+from distgrow.launch.job import Cluster
 from distgrow.launch.private import kill_descendants
-from distgrow.launch.worker import work
+from distgrow.messages import logger
 
 
-class _SharedGpus(Backend):
-    share_cuda_visible_devices = True  # NCCL goes straight from GPU to GPU only if it sees both
-
-
-class _OwnProcessGroup(BackendConfig):
-    """The workers form their own process group: Ray's torch backend would listen on every interface."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
-
-
-def _fit(job: Job, go: threading.Event) -> dict[str, Any]:
-    if job.address is None:
-        ray.init(
-            address="local",
-            num_cpus=job.workers,
-            num_gpus=job.workers if job.device == "cuda" else 0,
-            include_dashboard=False,
-            object_store_memory=80 << 20,  # nothing large passes through it
-        )
-        cpus = 1
+def _start(cluster: Cluster) -> None:
+    if cluster.address is not None:
+        resources.connect(cluster.address)
     else:
-        resources.connect(job.address)
-        workers, device, cpus = resources.fit_to_cluster(job.workers, job.device)
-        job = replace(job, workers=workers, device=device, threads=cpus)
-    go.wait()
-    assert job.workers is not None
-    trainer = DataParallelTrainer(
-        lambda: work(job),
-        backend_config=_OwnProcessGroup(),
-        scaling_config=ScalingConfig(
-            num_workers=job.workers, use_gpu=job.device == "cuda", resources_per_worker={"CPU": cpus}
-        ),
-        # Checkpoints are the run's own business. A name used before would have Ray resume by itself.
-        run_config=RunConfig(name=uuid.uuid4().hex, storage_path=resources.storage(job)),
-    )
-    try:
-        return dict(trainer.fit().return_value)  # type: ignore[attr-defined]
-    finally:
-        shutil.rmtree(resources.storage(job), ignore_errors=True)
+        small = 80 << 20  # nothing large passes through the object store
+        ray.init(
+            "local",
+            num_cpus=cluster.cpus,
+            num_gpus=cluster.gpus,
+            include_dashboard=False,
+            object_store_memory=small,
+        )
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher gets it too, and wants a checkpoint first
 
 
-def _watch_launcher(job: Job, go: threading.Event) -> None:
+def _watch_launcher(cluster: Cluster, calls: queue.Queue[Any]) -> None:
     """Stdin closes when the launcher dies, however it dies. Nothing may outlive it."""
-    while os.read(0, 1):
-        go.set()
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            calls.put(pickle.load(sys.stdin.buffer))
     kill_descendants(os.getpid())
-    shutil.rmtree(job.scratch, ignore_errors=True)
+    shutil.rmtree(cluster.scratch, ignore_errors=True)
     os._exit(1)
 
 
+class _Replies(logging.Handler):
+    """Messages for the user travel ahead of a call's outcome."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        super().__init__()
+        self._pipe = pipe
+
+    def send(self, kind: str, content: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._pipe.write(pickle.dumps((kind, content)))
+            self._pipe.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("message", (record.levelno, record.getMessage()))
+
+
 def main() -> None:
-    job, go = Job(**json.loads(sys.argv[1])), threading.Event()
-    reply = os.fdopen(os.dup(1), "w")
+    replies, cluster = _Replies(os.fdopen(os.dup(1), "wb")), pickle.load(sys.stdin.buffer)
     os.dup2(2, 1)
-    watcher = threading.Thread(target=_watch_launcher, args=(job, go))
-    watcher.start()
-    try:
-        outcome = _fit(job, go)
-    except UserError as error:
-        outcome = {"mistake": str(error)}
-    except Exception as error:
-        traceback.print_exc()
-        outcome = {"failure": (str(error).strip() or repr(error)).splitlines()[-1]}
-    print(json.dumps(outcome), file=reply, flush=True)
-    watcher.join()
+    logger.handlers = [replies]
+    calls: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=_watch_launcher, args=(cluster, calls)).start()
+    while True:
+        try:
+            if not ray.is_initialized():
+                _start(cluster)
+            function, arguments = calls.get()
+            replies.send("result", pkgutil.resolve_name(function)(cluster, *pickle.loads(arguments)))
+        except Exception as error:
+            if not isinstance(error, UserError):
+                traceback.print_exc()
+            known = isinstance(error, UserError | WorkerError)
+            replies.send("error", error if known else WorkerError(resources.last_line(error)))
+            if not ray.is_initialized():
+                return
 
 
 if __name__ == "__main__":

@@ -1,15 +1,59 @@
 """What the launcher hands to the driver, and the driver to the workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from distgrow.errors import UserError
+
+Workers = int | str | tuple[int, int] | None  # as a user gives them: 8, "4:8" or (4, 8)
+
+
+def worker_range(workers: Workers) -> tuple[int, int] | None:
+    if workers is None:
+        return None
+    ends = (
+        workers.split(":")
+        if isinstance(workers, str)
+        else workers
+        if isinstance(workers, tuple)
+        else [workers]
+    )
+    try:
+        least, most = (int(str(end)) for end in (ends if len(ends) > 1 else [*ends, *ends]))
+    except ValueError:
+        raise UserError(f"--workers takes a number or MIN:MAX, not {workers!r}.") from None
+    if least < 1:
+        raise UserError(f"--workers must be at least 1, not {least}.")
+    if least > most:
+        raise UserError(f"--workers takes MIN:MAX, and {least} is more than {most}.")
+    return least, most
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str | None  # None for a private one
+    scratch: str  # a private folder on the driver's machine
+    cpus: int = 0  # of a private one
+    gpus: int = 0
+    home: str | None = None  # the user's own, which a private one hides from Ray
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The workers that a job gets."""
+
+    least: int
+    most: int
+    device: str  # cpu or cuda
+    threads: int  # of each
+    host_bytes: float  # of memory for each, if there are only `least`; infinite where it is not known
 
 
 @dataclass(frozen=True)
 class Job:
-    function: str  # `module:name` of a function of (run, team)
-    run: str
-    workers: int | None  # None leaves it to the cluster's size
-    device: str  # auto, cpu or cuda
-    address: str | None  # None for a private cluster
-    scratch: str  # a private folder on the driver's machine
-    threads: int = 1  # of each worker
-    home: str | None = None  # the user's own, which a private cluster hides from Ray
+    function: str  # `module:name` of a function of (run, team, **arguments)
+    run: str = field(repr=False)
+    token: str | None
+    crew: Crew
+    timeout: float
+    arguments: dict[str, Any] = field(default_factory=dict)

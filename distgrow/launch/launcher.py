@@ -1,108 +1,67 @@
-"""Run a function of (run, team) on workers: in this process, on a private Ray cluster, or on the user's.
-
-Ray runs under a driver process of its own. So its environment, its output and its signal handlers stay out
-of the caller, and it starts up while the caller is still partitioning the catalog.
-"""
+"""Run a function of (run, team) on workers: in this process, on a private Ray cluster, or on the user's."""
 
 import contextlib
-import json
-import os
 import pkgutil
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
+from distgrow import files
+from distgrow.catalog.home import host_bytes
 from distgrow.catalog.team import Team
-from distgrow.errors import UserError, WorkerError
-from distgrow.launch.job import Job
-from distgrow.launch.private import kill_descendants, private_environment
+from distgrow.errors import UserError
+from distgrow.launch.connection import Driver, cluster_address, ray_driver
+from distgrow.launch.job import Crew, Job, Workers, worker_range
 from distgrow.run.folder import Run
 
 
-def cluster_address(address: str | None) -> str | None:
-    """The given address, or inside `ray job submit` the job's own cluster."""
-    if address is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
-        return os.environ.get("RAY_ADDRESS", "auto")
-    return address
-
-
-def local_workers(workers: int | None, device: str, long_job: bool) -> tuple[int, str]:
-    """How many workers this machine gets, and their device."""
-    gpus = torch.cuda.device_count() if device != "cpu" else 0
-    if (gpus or device == "cuda") and (workers or 1) > gpus:
+def local_crew(workers: Workers, device: str, long_job: bool = False) -> Crew:
+    """What this machine gives. A range gets as many workers as there are GPUs or cores for."""
+    asked, cores = worker_range(workers), torch.get_num_threads()
+    gpus, least = torch.cuda.device_count() if device != "cpu" else 0, asked[0] if asked else 1
+    if (gpus or device == "cuda") and least > gpus:
         raise UserError(
-            f"{workers or 1} GPU workers were asked for, but this machine has {gpus} GPUs. "
+            f"{least} GPU workers were asked for, but this machine has {gpus} GPUs. "
             "Ask for fewer, or use --set train.device=cpu."
         )
-    if gpus:
-        return workers or gpus, "cuda"
     # A few threads beat as many processes, and only a long job repays Ray's start-up.
-    return workers or (min(max(1, torch.get_num_threads() // 4), 8) if long_job else 1), "cpu"
+    usual = gpus or (min(max(1, cores // 4), 8) if long_job else 1)
+    count = max(least, min(asked[1], gpus or cores)) if asked else usual
+    return Crew(count, count, "cuda" if gpus else "cpu", max(1, cores // count), host_bytes() / count)
 
 
-def check_machine(workers: int | None, device: str, address: str | None) -> None:
-    """Refuse a local job that asks for GPUs that are not there, before anything is written."""
-    if cluster_address(address) is None:
-        local_workers(workers, device, long_job=False)
+def alone(device: str) -> Team:
+    return Team(torch.device("cuda", torch.cuda.current_device())) if device == "cuda" else Team()
+
+
+@dataclass(frozen=True)
+class Launch:
+    run: Run
+    crew: Crew
+    driver: Driver | None  # a single local worker is this process
+
+    def __call__(self, function: str, timeout: float = 1800, **arguments: Any) -> Any:
+        """Call `module:name` on every worker, and return the first one's result."""
+        if self.driver is None:
+            return pkgutil.resolve_name(function)(self.run, alone(self.crew.device), **arguments)
+        job = Job(function, files.address(self.run.path), self.run.token, self.crew, timeout, arguments)
+        return self.driver.call("distgrow.launch.fitting:fit", job)
 
 
 @contextlib.contextmanager
 def launched(
-    function: str, run: Run, workers: int | None, device: str, address: str | None, long_job: bool = False
-) -> Iterator[Callable[[], dict[str, Any]]]:
-    """Start what the workers need, and yield a call that runs them and returns the first one's result."""
-    address, threads = cluster_address(address), 1
-    if address is None:
-        workers, device = local_workers(workers, device, long_job)
-        threads = max(1, torch.get_num_threads() // workers)
-        if workers == 1:
-            team = Team(torch.device("cuda", torch.cuda.current_device())) if device == "cuda" else Team()
-            yield lambda: pkgutil.resolve_name(function)(run, team)
-            return
-    # Ray's sockets live here, and a socket's path has room for about a hundred bytes.
-    short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="dg-", dir=short, ignore_cleanup_errors=True) as scratch:
-        job = Job(function, str(run.path), workers, device, address, scratch, threads, os.environ.get("HOME"))
-        with _driver(job, run.log) as driver:
-            yield lambda: _outcome(driver, run.log)
-
-
-@contextlib.contextmanager
-def _driver(job: Job, log: Path) -> Iterator[subprocess.Popen[str]]:
-    with log.open("a") as chatter:
-        driver = subprocess.Popen(
-            [sys.executable, "-P", "-m", "distgrow.launch.driver", json.dumps(asdict(job))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=chatter,
-            text=True,
-            env=private_environment(Path(job.scratch)) if job.address is None else None,
-            start_new_session=True,  # Ctrl-C is for the caller, who turns it into a checkpoint
-        )
-    try:
-        yield driver
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(driver.pid).suspend()  # or it might start more of Ray behind the sweep
-        kill_descendants(driver.pid)
-        driver.kill()
-        driver.communicate()
-
-
-def _outcome(driver: subprocess.Popen[str], log: Path) -> dict[str, Any]:
-    assert driver.stdin is not None and driver.stdout is not None
-    with contextlib.suppress(BrokenPipeError):  # it may have refused the job already
-        os.write(driver.stdin.fileno(), b"\n")
-    outcome = json.loads(driver.stdout.readline() or '{"failure": "Ray\'s driver died."}')
-    if "mistake" in outcome:
-        raise UserError(outcome["mistake"])
-    if "failure" in outcome:
-        raise WorkerError(f"A worker failed: {outcome['failure']}\nThe details are in {log}.")
-    return dict(outcome["result"])
+    run: Run, workers: Workers, device: str, address: str | None, long_job: bool = False
+) -> Iterator[Launch]:
+    """Start what the workers need. A private cluster comes up while the block goes on."""
+    if (address := cluster_address(address)) is not None:
+        with ray_driver(address, run.log) as driver:
+            yield Launch(
+                run, driver.call("distgrow.launch.resources:crew_of", worker_range(workers), device), driver
+            )
+    elif (crew := local_crew(workers, device, long_job)).most == 1:
+        yield Launch(run, crew, None)
+    else:
+        with ray_driver(None, run.log, crew.most, crew.most * (crew.device == "cuda")) as driver:
+            yield Launch(run, crew, driver)

@@ -1,13 +1,13 @@
 """Fit a job to a cluster that the user runs, or say at once that it can never fit."""
 
-import os
+import math
 import socket
 from urllib.parse import urlsplit
 
 import ray
 
 from distgrow.errors import UserError
-from distgrow.launch.job import Job
+from distgrow.launch.job import Cluster, Crew
 
 _CPU_WORKERS_A_NODE = 4  # by default; each then takes several threads
 
@@ -24,33 +24,38 @@ def connect(address: str) -> None:
         raise UserError(f"Cannot reach a Ray cluster at {address}: {error}") from error
 
 
-def fit_to_cluster(workers: int | None, device: str) -> tuple[int, str, int]:
-    """The number of workers, their device, and the CPUs of each."""
+def crew_of(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> Crew:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     now = {kind: sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU")}
     scalable = ray._private.state.state.get_max_resources_from_cluster_config() or {}
     ever = {kind: max(count, scalable.get(kind, 0)) for kind, count in now.items()}
     if device == "auto":
         device = "cuda" if ever["GPU"] else "cpu"
-    if workers is None:
-        on_cpus = sum(min(int(node.get("CPU", 0)), _CPU_WORKERS_A_NODE) for node in nodes)
-        workers = max(1, now["GPU"] if device == "cuda" else on_cpus)
+    on_cpus = sum(min(int(node.get("CPU", 0)), _CPU_WORKERS_A_NODE) for node in nodes)
+    least, most = workers or [max(1, now["GPU"] if device == "cuda" else on_cpus)] * 2
     for kind in ("GPU", "CPU") if device == "cuda" else ("CPU",):
-        if workers > ever[kind]:
+        if least > ever[kind]:
             raise UserError(
-                f"{workers} workers need {workers} {kind}s, but the cluster can give at most {ever[kind]}."
+                f"{least} workers need {least} {kind}s, but the cluster can give at most {ever[kind]}."
             )
 
-    def fitting(cpus: int) -> int:
-        by_gpus = [int(node.get("GPU", 0)) if device == "cuda" else workers for node in nodes]
-        return sum(
-            min(int(node.get("CPU", 0)) // cpus, most) for node, most in zip(nodes, by_gpus, strict=True)
-        )
+    def room(cpus: int) -> list[int]:
+        by_gpus = [int(node.get("GPU", 0)) if device == "cuda" else most for node in nodes]
+        return [min(int(node.get("CPU", 0)) // cpus, gpus) for node, gpus in zip(nodes, by_gpus, strict=True)]
 
-    free = int(ray.available_resources().get("CPU", 0)) // workers
-    return workers, device, max((cpus for cpus in range(1, free + 1) if fitting(cpus) >= workers), default=1)
+    free = int(ray.available_resources().get("CPU", 0)) // most
+    threads = max((cpus for cpus in range(1, free + 1) if sum(room(cpus)) >= most), default=1)
+    # A job is refused only if no placement could hold it, so the roomiest nodes count.
+    sizes = [
+        (node.get("memory", 0) + node.get("object_store_memory", 0), n)
+        for node, n in zip(nodes, room(threads), strict=True)
+    ]
+    shares = sorted(
+        (size / (n + 1) for size, workers_there in sizes for n in range(workers_there)), reverse=True
+    )
+    known = len(shares) >= least and ever == now
+    return Crew(least, most, device, threads, shares[least - 1] if known else math.inf)
 
 
-def storage(job: Job) -> str:
-    """Where Ray Train may keep its own notes. Every node must reach it."""
-    return os.path.join(job.scratch if job.address is None else job.run, ".ray")
+def last_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[-1]

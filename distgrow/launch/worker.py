@@ -1,57 +1,123 @@
 """What a Ray Train worker does: join the others, then call the job's function."""
 
+import logging.handlers
 import os
 import pkgutil
+import socket
+import threading
+import time
+import uuid
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import psutil
 import ray
 import ray.train
+from ray.experimental import internal_kv
 from ray.train.collective import broadcast_from_rank_zero
 
-from distgrow.errors import Diverged
-from distgrow.launch.job import Job
+from distgrow.errors import Stalled, UserError
+from distgrow.launch.job import Cluster, Job
+from distgrow.messages import logger
+
+if TYPE_CHECKING:  # only workers pay for importing torch: the driver and Ray's controller import this too
+    from distgrow.catalog.team import Team
+
+TERMINATED = threading.Event()
+_JOINING = 600  # seconds, at least, that the slowest worker gets to start
+_ROLL_CALL = 5  # seconds
 
 
-def work(job: Job) -> dict[str, Any]:
-    if job.address is None and job.home is not None:
-        os.environ["HOME"] = job.home
-    os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(job.threads)
-    # Only workers pay for importing torch: the driver and Ray's controller import this module too.
+def take_threads(cluster: Cluster, threads: int) -> None:
+    if cluster.address is None and cluster.home is not None:
+        os.environ["HOME"] = cluster.home
+    os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(threads)
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+
+
+def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
+    """The function's result, and the warnings that it gave."""
+    take_threads(cluster, job.crew.threads)
+    from distgrow import files
+    from distgrow.run.folder import Run
+
+    context, attempt = ray.train.get_context(), broadcast_from_rank_zero(uuid.uuid4().hex)
+    rank, size, heard = (
+        context.get_world_rank(),
+        context.get_world_size(),
+        logging.handlers.BufferingHandler(1000),
+    )
+    heard.setLevel(logging.WARNING)
+    logger.addHandler(heard)
+    run = Run(
+        files.locate(job.run),
+        job.token,
+        ray.util.get_node_ip_address(),
+        TERMINATED.is_set,
+        lambda: bool(ray.train.get_preemption_info()),
+    )
+    if not run.manifest.exists():
+        raise UserError(f"Not every node sees {run.path}. Put the run on storage that all nodes share.")
+    team = _join(cluster, job, attempt, rank, size)
+    places = team.each(lambda: f"process {os.getpid()} on {run.host}")
+    try:
+        result = pkgutil.resolve_name(job.function)(run, team, **job.arguments)
+    except (RuntimeError, OSError) as error:
+        lost_touch = any(
+            sign in str(error).lower() for sign in ("timed out", "timeout", "connection", "is gone")
+        )
+        if lost_touch and (absent := _absent(attempt, rank, size)):
+            named = " and ".join(f"Worker {number} ({places[number]})" for number in absent)
+            late = "timed out" in str(error).lower()
+            raise Stalled(
+                f"{named} {f'gave no answer for {job.timeout:g} s' if late else 'died'}."
+            ) from error
+        raise
+    return result, [record.getMessage() for record in heard.buffer]
+
+
+def _join(cluster: Cluster, job: Job, attempt: str, rank: int, size: int) -> "Team":
     import torch
     import torch.distributed as dist
 
     from distgrow.catalog.team import Team
-    from distgrow.run.folder import Run
 
-    context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-    torch.set_num_threads(job.threads)
-    torch.set_flush_denormal(True)
-    device = torch.device("cpu")
-    if job.device == "cuda":
+    device, local, patience = torch.device("cpu"), None, timedelta(seconds=max(_JOINING, job.timeout))
+    if job.crew.device == "cuda":
         device = torch.device(
             "cuda", os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
         )
         torch.cuda.set_device(device)
     store: dist.Store
-    if job.address is None:  # a TCPStore would listen on every interface
-        store = dist.FileStore(os.path.join(job.scratch, "store"), size)
-    elif rank == 0:
-        host = ray.util.get_node_ip_address()
-        store = dist.TCPStore(host, 0, size, is_master=True, wait_for_workers=False)
-        broadcast_from_rank_zero((host, store.port))
+    if cluster.address is None:  # a TCPStore would listen on every interface
+        (local := Path(cluster.scratch, attempt)).mkdir(exist_ok=True)
+        store = dist.FileStore(str(local / "store"), size)
     else:
-        host, port = broadcast_from_rank_zero(None)
-        store = dist.TCPStore(host, port, size)
-    dist.init_process_group(
-        "nccl" if job.device == "cuda" else "gloo", store=store, rank=rank, world_size=size
-    )
-    team, run = Team.joined(device, Path(job.scratch) if job.address is None else None), Run(Path(job.run))
-    if team.sum(torch.tensor([not run.manifest.exists()], dtype=torch.int64)):
-        return {"mistake": f"Not every node sees {job.run}. Put the run on storage that all nodes share."}
-    try:
-        return {"result": pkgutil.resolve_name(job.function)(run, team)}
-    except Diverged as error:
-        return {"mistake": str(error)}
+        host = ray.util.get_node_ip_address()
+        for name, addresses in psutil.net_if_addrs().items():  # gloo would go by the host's name
+            if any(each.address == host and each.family == socket.AF_INET for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        if rank == 0:
+            store = dist.TCPStore(host, 0, size, is_master=True, timeout=patience, wait_for_workers=False)
+            broadcast_from_rank_zero((host, store.port))
+        else:
+            host, port = broadcast_from_rank_zero(None)
+            store = dist.TCPStore(host, port, size, timeout=patience)
+    store.set(f"ready {rank}", "")
+    store.wait([f"ready {number}" for number in range(size)], patience)
+    backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=job.timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return Team.joined(device, local, job.timeout)
+
+
+def _absent(attempt: str, rank: int, size: int) -> list[int]:
+    """All who were waiting give up together, and answer a roll call. Those who held them up do not."""
+    keys = [f"distgrow {attempt} {number}" for number in range(size)]
+    internal_kv._internal_kv_put(keys[rank], b"")
+    time.sleep(_ROLL_CALL)
+    return [number for number, key in enumerate(keys) if not internal_kv._internal_kv_exists(key)]

@@ -33,17 +33,13 @@ class Mixture:
         return self.network.tree
 
     @cached_property
-    def _everything(self) -> np.ndarray:
-        return self.tree.reaching(None)
-
-    @cached_property
     def _keep_seen(self) -> bool:
         return bool(self.network.settings.data.keep_seen)
 
     def shortlists(self, histories: Histories, search: Search) -> tuple[np.ndarray, np.ndarray, Tensor]:
         """Items [users, places], the network's log probabilities of them, and the gate's inputs."""
         table, seen = self.network.table, None if self._keep_seen else histories
-        likeliest, scores = top_k(table, search, FROM_NETWORK, seen, self._everything)
+        likeliest, scores = top_k(table, search, FROM_NETWORK, seen, self.tree.everything)
         items, evidence = shortlist(self.transitions, histories, likeliest, self._keep_seen)
         scores = np.concatenate([scores, log_probabilities(table, search, items[:, FROM_NETWORK:])], 1)
         return items, scores, inputs_of(evidence, scores)
@@ -59,8 +55,7 @@ class Mixture:
         total, scores = weights.logsumexp(1, keepdim=True).numpy(), weights.numpy()[:, :-1]
         scores[~allowed[self.tree.row[listed]] | (listed < 0)] = -np.inf
         if drop_seen and self._keep_seen:
-            keys = owners(histories.lengths).astype(np.int64) << 32 | histories.events()
-            scores[np.isin(np.arange(len(listed))[:, None] << 32 | listed, keys)] = -np.inf
+            scores[np.isin(np.arange(len(listed))[:, None] << 32 | listed, histories.keys())] = -np.inf
         items, scores = _best(listed, scores, k)
         # Off the shortlist, no item beats the last of the network's likeliest, unless it has been seen.
         unsure = ~(scores[:, -1] > plain[:, FROM_NETWORK - 1]) | (not drop_seen and not self._keep_seen)

@@ -7,7 +7,7 @@ import numpy as np
 
 from distgrow.catalog.kernels.vectors import HELPER, INLINE, KERNEL, Array, insert, threads
 from distgrow.data.histories import Histories
-from distgrow.memory.counting import CODE_SCALE, KINDS, NEIGHBOURS
+from distgrow.memory.counting import CODE_SCALE, KINDS, NEIGHBOURS, slot_of
 from distgrow.memory.transitions import Transitions
 
 FROM_NETWORK, FROM_MEMORY = 32, 24
@@ -32,24 +32,18 @@ def shortlist(
     evidence = np.zeros((*items.shape, EVIDENCE), np.float32)
     _shortlists(
         histories.item, histories.start, histories.stop, *transitions.fetch(tree.row[last]),
-        tree.row, tree.count, transitions.late, keep_seen, items, evidence, min(len(last), threads()),
+        tree.row, tree.count, keep_seen, items, evidence, min(len(last), threads()),
     )  # fmt: skip
+    evidence[..., LATE] = (
+        (transitions.late(tree.row[items]) + 0.3) / (evidence[..., EVENTS] + 1) * (items >= 0)
+    )
     return items, evidence
-
-
-@numba.njit(**INLINE)
-def _slot(keys: Array, item: int) -> int:
-    """Where an item is in the hash table, or would go."""
-    slot = item * 0x9E3779B1 >> 12 & _SLOTS - 1
-    while keys[slot] >= 0 and keys[slot] != item:
-        slot = slot + 1 & _SLOTS - 1
-    return slot
 
 
 @numba.njit(**INLINE)
 def _entered(keys: Array, numbers: Array, met: Array, sums: Array, found: int, item: int) -> Any:
     """An item's row of `sums`, and how many rows are now in use."""
-    slot = _slot(keys, item)
+    slot = slot_of(keys, _SLOTS, item)
     if keys[slot] < 0:
         keys[slot], numbers[slot], met[found], sums[found] = item, found, item, 0
         found += 1
@@ -59,7 +53,7 @@ def _entered(keys: Array, numbers: Array, met: Array, sums: Array, found: int, i
 @numba.njit(**HELPER)
 def _shortlist_users(
     item: Array, start: Array, stop: Array, entries: Array, low: Array, high: Array,
-    row: Array, count: Array, late: Array, keep_seen: bool, items: Array, evidence: Array,
+    row: Array, count: Array, keep_seen: bool, items: Array, evidence: Array,
     part: int, parts: int,
 ) -> None:  # fmt: skip
     most = RECALLED * NEIGHBOURS + REPEATED + FROM_NETWORK
@@ -85,7 +79,7 @@ def _shortlist_users(
             sums[at, TIMES_SEEN] += 1
             sums[at, LATELY_SEEN] += 1000 / (1 + age)
         for seen in history[keep_seen * len(history) :]:
-            slot = _slot(keys, np.int64(seen))
+            slot = slot_of(keys, _SLOTS, np.int64(seen))
             if keys[slot] >= 0:
                 barred[numbers[slot]] = True
         for likely in items[user, :FROM_NETWORK]:
@@ -97,23 +91,20 @@ def _shortlist_users(
                 insert(scores, nominees, sums[at, STRENGTH] + sums[at, LATELY_SEEN], met[at])
         for place, listed in enumerate(items[user]):
             if listed >= 0:
-                facts, at = evidence[user, place], numbers[_slot(keys, listed)]
+                facts, at = evidence[user, place], numbers[slot_of(keys, _SLOTS, listed)]
                 for column in range(EVENTS):
                     facts[column] = sums[at, column]
-                facts[EVENTS], facts[LATE] = (
-                    count[row[listed]],
-                    (late[row[listed]] + 0.3) / (count[row[listed]] + 1),
-                )
+                facts[EVENTS] = count[row[listed]]
                 facts[LAST_EVENTS], facts[LENGTH] = count[row[history[-1]]], len(history)
 
 
 @numba.njit(parallel=True, **KERNEL)
 def _shortlists(
     item: Array, start: Array, stop: Array, entries: Array, low: Array, high: Array,
-    row: Array, count: Array, late: Array, keep_seen: bool, items: Array, evidence: Array, parts: int,
+    row: Array, count: Array, keep_seen: bool, items: Array, evidence: Array, parts: int,
 ) -> None:  # fmt: skip
     for part in numba.prange(parts):
         _shortlist_users(
-            item, start, stop, entries, low, high, row, count, late, keep_seen, items, evidence,
+            item, start, stop, entries, low, high, row, count, keep_seen, items, evidence,
             np.int64(part), parts,
         )  # fmt: skip

@@ -5,7 +5,7 @@ more softmax, which is what score entropy comes to when all ratios stem from one
 head is the paper's.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distgrow.catalog import kernels
+from distgrow.catalog.home import Home
 from distgrow.catalog.kernels import RowStep
 from distgrow.catalog.search import Search
 from distgrow.catalog.table import INITIAL_SCALE, Table
@@ -21,8 +22,10 @@ from distgrow.catalog.topk import top_k
 from distgrow.catalog.tree import Tree
 from distgrow.config import Settings, chosen
 from distgrow.data import noise
+from distgrow.data.arrays import stretches
 from distgrow.data.batches import Batch
 from distgrow.data.histories import Histories
+from distgrow.errors import UserError
 from distgrow.model.encoder import Encoder
 from distgrow.model.ratio import RatioHead
 
@@ -30,12 +33,15 @@ START_SCALE = 1.5  # the length of an item's starting vector
 _ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
 
 
-def _table_for(kernel: str) -> type[Table]:
+def table_for(settings: Settings, tree: Tree, biased: int, team: Team) -> Table:
+    dim, rows = chosen(settings.model.dim), int(np.diff(tree.cuts(team.size)).max())
+    home = Home.of(settings.table, rows, dim, team.device)
+    kernel = kernels.choose(settings.train.kernels, home.device, tree)
     if kernel != "triton":
-        return Table
+        return Table(tree, dim, biased, team, kernel, home)
     from distgrow.catalog.device_table import DeviceTable
 
-    return DeviceTable
+    return DeviceTable(tree, dim, biased, team, kernel, home)
 
 
 class Network(nn.Module):
@@ -48,10 +54,11 @@ class Network(nn.Module):
         self.settings, self.tree, self.team = settings, tree, team
         dim, ratio = chosen(settings.model.dim), settings.model.head == "ratio"
         self.levels = tree.depth - ratio  # of the table, that are a softmax
-        # Softmax levels start out as popularity, so the embeddings need only learn what departs from it.
-        bias = np.log1p(tree.count) * (tree.level[tree.group] < self.levels)
-        kernel = kernels.choose(settings.train.kernels, team.device, tree)
-        self.table = _table_for(kernel)(tree, dim, bias, team, kernel)
+        self.table = table_for(settings, tree, self.levels, team)
+        if ratio and self.table.device != team.device:
+            raise UserError(
+                "The ratio head needs its table on the GPU. Use more workers, or table.format=bf16."
+            )
         self.register_buffer("top_bias", torch.from_numpy(np.log1p(tree.events[tree.top_groups])), False)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
@@ -65,13 +72,19 @@ class Network(nn.Module):
         self.to(team.device)
 
     @torch.no_grad()
-    def initialise(self, vectors: Any) -> None:
-        """Start from `starting_vectors`, or from anything that gives slices of them."""
-        rows, dim, width = len(self.tree.item), self.table.dim, vectors[:1].shape[1]
+    def initialise(self, vectors: Callable[[int, int], Iterable[tuple[int, Tensor]]]) -> None:
+        """`vectors` gives pieces of a range of starting vectors, each with the number of its first."""
+        rows, table = len(self.tree.item), self.table
+        tops = torch.cat([piece for _, piece in vectors(rows, rows + self.tree.tops)]).float()
         generator = torch.Generator().manual_seed(self.settings.seed)
-        turn = nn.init.orthogonal_(torch.empty(width, dim), generator=generator) * START_SCALE
-        self.table.initialise(self.settings.seed, lambda stretch: vectors[stretch].float() @ turn)
-        self.top.add_((vectors[rows:].float() @ turn).to(self.team.device))
+        turn = nn.init.orthogonal_(torch.empty(tops.shape[1], table.dim), generator=generator) * START_SCALE
+        turned = (
+            (first + some.start, piece[some].float() @ turn)
+            for first, piece in vectors(table.low, table.high)
+            for some in stretches(len(piece), 1 << 15)
+        )
+        table.initialise(self.settings.seed, turned)
+        self.top.add_((tops @ turn).to(self.team.device))
 
     @property
     def replayable(self) -> bool:
@@ -87,8 +100,7 @@ class Network(nn.Module):
     def _embed(self, top: Index, vectors: Tensor, places: Index) -> Tensor:
         """An item's input is its own row plus those of its clusters."""
         tops = self.top * chosen(self.settings.model.cluster_input)
-        x = self.encoder.kernels.path_sums(tops, top.ravel(), vectors, places.reshape(-1, self.tree.depth))
-        return x.view(*top.shape, -1)
+        return self.encoder.kernels.path_sums(tops, top, vectors, places)
 
     def _ask(self, user: Tensor) -> tuple[Tensor, Tensor]:
         """Logits of the top clusters, and a query for each softmax level [users, levels, dim]."""
@@ -99,35 +111,42 @@ class Network(nn.Module):
         return F.linear(F.linear(user, of_top), self.top, self.top_bias), queries
 
     def forward(self, batch: Batch) -> Tensor:
-        """The loss, summed over this worker's targets."""
-        device, tree, levels = self.team.device, self.tree, self.levels
-        top, rows, groups, bias = self.table.place(batch.pairs)
-        vectors, places = self.table.lookup(rows)
-        user = self.encoder(self._embed(top[0], vectors, places[0]), batch.user, batch.keys).flatten(0, 1)
-        logits, queries = self._ask(user)
-        loss = F.cross_entropy(logits, upload(top[1].ravel(), device), reduction="none")
+        """The loss, summed over the targets whose paths this worker holds."""
+        table, depth = self.table, self.tree.depth
+        inputs = table.trip(batch.item.ravel())
+        targets = table.trip(batch.target.ravel(), batch.weight.ravel(), batch.keys.ravel())
+        items, weight, keys = targets.columns
+        count, join = len(inputs.columns[0]), torch.cat if isinstance(items, Tensor) else np.concatenate
+        top, rows, groups, bias = table.place(join([inputs.columns[0], items]))
+        vectors, places = table.lookup(rows)
+        x = inputs.back(self._embed(top[:count], vectors, places[:count]))
+        user = targets.there(
+            self.encoder(x.view(*batch.user.shape, -1), batch.user, batch.keys).flatten(0, 1)
+        )
+        top, rows, groups, bias, places = (each[count:] for each in (top, rows, groups, bias, places))
 
-        rows, places = rows[1].reshape(-1, tree.depth), places[1].reshape(-1, tree.depth)
+        device, levels, (logits, queries) = self.team.device, self.levels, self._ask(user)
+        loss = F.cross_entropy(logits, upload(top, device), reduction="none")
         if levels:
             own = self.encoder.kernels.path_logits(queries, vectors, places[:, :levels])
-            loss = loss - own - upload(bias[1].ravel(), device)
+            loss = loss - own - upload(bias, device)
         skip = 0 * rows - 1
         if self.ratio:
             target = vectors.index_select(0, upload(places[:, -1], device))
-            query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, batch)
+            query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, keys, batch.step)
             queries = torch.cat([queries.float(), query[:, None]], 1)
-        lse = self.table.log_partition(queries.flatten(0, 1), groups[1].ravel(), skip.ravel()).view(
-            rows.shape
-        )
+        lse = table.log_partition(queries.flatten(0, 1), groups.ravel(), skip.ravel()).view(-1, depth)
         loss = loss + lse[:, :levels].sum(1)
         if self.ratio:
             loss = loss + entropy(lse[:, -1])
-        return (loss * upload(batch.weight.ravel(), device)).sum()
+        return (loss * upload(weight, device)).sum()
 
     def _encode_padded(self, histories: Histories, most: int) -> Tensor:
         items, real = histories.latest(most)
-        top, rows = self.tree.paths(items)
-        return self.encoder(self._embed(top, *self.table.lookup(rows)), real, last=True)[:, 0]
+        trip = self.table.trip(items.ravel())
+        top, rows = self.tree.paths(trip.columns[0])
+        x = trip.back(self._embed(top, *self.table.lookup(rows)))
+        return self.encoder(x.view(*items.shape, -1), real, last=True)[:, 0]
 
     def encode(self, histories: Histories) -> Tensor:
         """User vectors of non-empty histories. Each worker encodes a share, and all get the whole."""
@@ -150,7 +169,7 @@ class Network(nn.Module):
         user = self.encode(histories)
         logits, queries = self._ask(user)
         if not self.ratio:
-            return Search(logits.log_softmax(1), queries)
+            return Search(logits.log_softmax(1).to(self.table.device), queries.to(self.table.device))
         # The chain's draws follow from the request, so the same request gives the same list.
         keys = noise.mix(histories.item[histories.stop - 1] + (histories.lengths << 32), self.settings.seed)
         return Search(logits.log_softmax(1), queries, self.ratio.grower(user, keys))

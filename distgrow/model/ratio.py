@@ -14,7 +14,6 @@ from distgrow.catalog.table import Table
 from distgrow.catalog.team import upload
 from distgrow.config import FadingSettings
 from distgrow.data import noise
-from distgrow.data.batches import Batch
 from distgrow.fading.draws import draw_fading
 from distgrow.fading.entropy import score_entropy
 from distgrow.fading.growing import grow, pin
@@ -53,11 +52,11 @@ class RatioHead(nn.Module):
         return t, np.where(kept, rows, drawn), noise.uniform(keys, 3) < self.settings.non_preference, weight
 
     def ask(
-        self, user: Tensor, rows: np.ndarray, target: Tensor, batch: Batch
+        self, user: Tensor, rows: np.ndarray, target: Tensor, keys: np.ndarray, step: int
     ) -> tuple[Tensor, np.ndarray, Callable[[Tensor], Tensor]]:
         """Queries for the targets' clusters, the row x_t that each skips, and log-sum-exps → losses."""
         device = user.device
-        times, faded_rows, anonymous, weight = self.fade(rows, batch.keys.ravel(), batch.step)
+        times, faded_rows, anonymous, weight = self.fade(rows, keys, step)
         vectors, places = self.table.lookup(faded_rows)
         faded, t = vectors.index_select(0, upload(places, device)), upload(times, device)
         query = self.query(
@@ -104,7 +103,7 @@ class RatioHead(nn.Module):
         moments, logits = self._at(times.to(user.device)), self.replacement.logits.to(user.device)
 
         def within(tile: Tile, users: np.ndarray, clusters: np.ndarray) -> Tensor:
-            rows, padding = tile.take(table.shard.weight), tile.take_scalars(table.shard.bias, MASKED)
+            rows, padding = tile.take(table.shard.weight).float(), tile.take_scalars(table.shard.bias, MASKED)
             mu = tile.take_scalars(logits, -torch.inf).exp()
             mu /= span.sum(mu.sum(2, keepdim=True))
             chains = noise.mix(keys[users] + clusters.astype(np.uint64), 0)[..., None]

@@ -1,8 +1,6 @@
 """A trained model, in the user's own ids."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +8,11 @@ import pyarrow as pa
 
 from distgrow.catalog.team import Team
 from distgrow.config import chosen
-from distgrow.data import ids, prepared, reader
+from distgrow.data import ids, prepared, preparing, reader
 from distgrow.data.arrays import offsets_of
 from distgrow.data.histories import Histories
 from distgrow.errors import UserError
+from distgrow.files import Location
 from distgrow.messages import logger
 from distgrow.recommendation.ranking import Ranker, chunks
 from distgrow.run.folder import Run
@@ -23,9 +22,9 @@ from distgrow.run.loading import load_network, with_memory
 class Model:
     """What `distgrow.train` and `distgrow.load` return."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.run = Run(path)
-        self._model = with_memory(self.run, load_network(self.run, Team()))
+        self._model = with_memory(self.run, load_network(self.run, Team())[0])
         self._ranker = Ranker(self._model)
         self._users, self._items = ids.Index(self.run.data.user_ids), ids.Index(self.run.data.item_ids)
 
@@ -57,8 +56,8 @@ class Model:
         if history is None:
             names, histories = self._stored(users, user_column)
         else:
-            wanted = {"user": user_column, "item": item_column, "time": time_column}
-            names, histories = self._brought(prepared.prepare(history, wanted))
+            request = preparing.Request(history, None, None, user_column, item_column, time_column)
+            names, histories = self._brought(preparing.prepare(request))
         if strangers := int((histories.lengths == 0).sum()):
             logger.warning(
                 "%d of %d users have no known event, and get popular items.", strangers, len(names)
@@ -107,7 +106,7 @@ class Model:
 
 def _look_up(given: Any, role: str, column: str | None, index: ids.Index) -> tuple[pa.Array, np.ndarray]:
     """The distinct ids of a list, a table or a file, in their order, and their places in the index."""
-    if isinstance(given, str | os.PathLike) or hasattr(given, "columns"):
+    if reader.is_named(given) or hasattr(given, "columns"):
         values = reader.read_ids(given, role, column)
     else:
         try:

@@ -1,11 +1,11 @@
 """Top-k lists for any number of histories, in bounded memory. Evaluation and recommendation share it."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from distgrow.data.arrays import largest
 from distgrow.data.histories import Histories
 from distgrow.model.network import Network
 
@@ -28,21 +28,25 @@ class Ranker:
     def __init__(self, model: "Network | Mixture", items: np.ndarray | None = None) -> None:
         """With `items`, only those are ever ranked."""
         self._model, self._allowed = model, model.tree.reaching(items)
+        self._popular = np.empty(0, np.int64), np.empty(0)
 
-    @cached_property
-    def _popular(self) -> tuple[np.ndarray, np.ndarray]:
-        tree = self._model.tree
-        counts = tree.count[tree.row] + 1
-        items = np.flatnonzero(self._allowed[tree.row])
-        items = items[np.argsort(-counts[items], kind="stable")]
-        return items, np.log(counts[items] / counts.sum(dtype=np.float64))
+    def popular(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Items and the logs of their shares."""
+        if len(self._popular[0]) < k:
+            tree = self._model.tree
+            counts = tree.count[tree.row] + 1
+            total = counts.sum(dtype=np.float64)
+            items = largest(np.multiply(counts, self._allowed[tree.row], out=counts), k)
+            items = items[counts[items] > 0]
+            self._popular = items, np.log(counts[items] / total)
+        return self._popular[0][:k], self._popular[1][:k]
 
     def rank(self, histories: Histories, k: int, drop_seen: bool) -> tuple[np.ndarray, np.ndarray]:
         """Items and log probabilities [histories, k]. An empty history gets the most popular items."""
         known = histories.lengths > 0
         items, scores = np.full((len(histories), k), -1), np.full((len(histories), k), -np.inf, np.float32)
         if not known.all():
-            popular, shares = (column[:k] for column in self._popular)
+            popular, shares = self.popular(k)
             items[:, : len(popular)], scores[:, : len(popular)] = popular, shares
         if len(users := np.flatnonzero(known)):
             # Users whose last items are neighbours read the same rows, while those are in cache.

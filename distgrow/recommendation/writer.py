@@ -14,13 +14,13 @@ from distgrow.errors import UserError
 _WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 
 
-def write(tables: Iterator[pa.Table], path: Path) -> int:
+def write(tables: Iterator[pa.Table], path: files.Location) -> int:
     """Returns the number of rows. A failure leaves any earlier file of that name as it was."""
-    if path.suffix.lower() not in _WRITERS or path.is_dir():
+    ending = Path(path.name).suffix.lower()
+    if ending not in _WRITERS or path.is_dir():
         raise UserError(f"--out must be a file whose name ends in {' or '.join(_WRITERS)}, not {path}.")
     first, rows = next(tables), 0
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(path) as draft, _WRITERS[path.suffix.lower()](str(draft), first.schema) as writer:
+    with files.atomic(path) as draft, _WRITERS[ending](str(draft), first.schema) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
             rows += len(table)

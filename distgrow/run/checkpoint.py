@@ -1,22 +1,33 @@
-"""Checkpoints. Each worker writes its own rows; a checkpoint exists once `state.json` names it."""
+"""Checkpoints. Each worker writes its own rows; a checkpoint exists once its `state.json` does."""
 
 from __future__ import annotations
 
-import itertools
-import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from functools import partial
+from typing import Any, Protocol
 
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from distgrow import files
-from distgrow.errors import UserError
-from distgrow.model.network import Network
-from distgrow.run.folder import Run, damage_named
+from distgrow.catalog.table import Table
+from distgrow.errors import Damaged, UserError
+from distgrow.files import Location
+from distgrow.messages import logger
+from distgrow.run import claim, tensors
+from distgrow.run.folder import Run
 
-_STRETCH = 1 << 16  # rows read at a time
+_STATE, _SHARDS = "state.json", "shards.json"
+_DENSE, _OPTIMIZER = "dense.safetensors", "optimizer.safetensors"
+
+
+class Sharded(Protocol):
+    table: Table
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def sharded_state(self) -> dict[str, Tensor]: ...
 
 
 @dataclass
@@ -35,75 +46,113 @@ class State:
     best: dict[str, float] = field(default_factory=dict)  # validation metrics at `best_step`
 
 
-def _folder(run: Run, step: int) -> Path:
+def _folder(run: Run, step: int) -> Location:
     return run.checkpoints / f"step-{step:09d}"
 
 
-def shard_path(folder: Path, low: int, high: int) -> Path:
-    return folder / f"rows-{low}-{high}.safetensors"
+def states(run: Run) -> list[State]:
+    """Of the checkpoints that were finished, the latest first."""
+    found, damage = {}, None
+    for folder in (run.checkpoints, *files.entries(run.checkpoints, "step-*")):
+        try:
+            if (folder / _STATE).exists():
+                state = State(**files.read_json(folder / _STATE))
+                found[state.step] = state
+        except Damaged as error:
+            damage = error
+            logger.warning("%s", error)
+    if damage and not found:
+        raise damage
+    return [found[step] for step in sorted(found, reverse=True)]
 
 
 def read_state(run: Run) -> State:
-    path = run.checkpoints / "state.json"
-    return State(**files.read_json(path)) if path.exists() else State()
+    return next(iter(states(run)), State())
 
 
-def write(path: Path, tensors: dict[str, Tensor]) -> None:
-    with files.atomic(path) as draft:
-        safetensors.torch.save_file(
-            {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft
-        )
-        draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would leave it to its owner alone
+def save(run: Run, state: State, network: Sharded, optimizer: dict[str, Tensor], before: State) -> None:
+    """Every worker calls this. `before` is of the last checkpoint, which is kept, and so is the best."""
+    table, folder = network.table, _folder(run, state.step)
+    team = table.team
+
+    def write() -> tensors.Checksums:
+        claim.check(run.path, run.token)
+        written = tensors.write_rows(folder, table.low, network.sharded_state())
+        if team.rank == 0:
+            written |= tensors.write(folder / _DENSE, network.state_dict())
+            written |= tensors.write(folder / _OPTIMIZER, optimizer)
+        return written
+
+    def commit(written: list[tensors.Checksums]) -> None:
+        claim.check(run.path, run.token)
+        files.write_json(folder / _SHARDS, tensors.record_of(written))
+        for where in (folder, run.checkpoints):
+            files.write_json(where / _STATE, asdict(state))
+        keep_only(run, state.step, state.best_step, before.step, before.best_step)
+
+    try:
+        team.first(partial(commit, team.each(write)))
+    except UserError as error:
+        with suppress(OSError, UserError):
+            claim.check(run.path, run.token)
+            if team.rank == 0 and not (folder / _STATE).exists():
+                files.remove(folder)
+        kept = f"The checkpoint of step {before.step:,} is unharmed, and the" if before.step else "The"
+        raise UserError(f"{str(error).rstrip('.')}. {kept} same command resumes the run.") from error
 
 
-def save(run: Run, state: State, network: Network, optimizer: dict[str, Tensor]) -> None:
-    """Every worker calls this. The latest and the best checkpoint are kept."""
-    team, table, folder = network.team, network.table, _folder(run, state.step)
-    folder.mkdir(parents=True, exist_ok=True)
-    if table.low < table.high:
-        write(shard_path(folder, table.low, table.high), network.sharded_state())
-    if team.rank == 0:
-        write(folder / "dense.safetensors", network.state_dict())
-        write(folder / "optimizer.safetensors", optimizer)
-        files.write_json(folder / "shards.json", {"cuts": table.cuts.tolist()})
-    team.wait()
-    if team.rank == 0:
-        files.write_json(run.checkpoints / "state.json", asdict(state))
-        for other in run.checkpoints.glob("step-*"):
-            if other not in (folder, _folder(run, state.best_step or state.step)):
-                shutil.rmtree(other)
-    team.wait()
+def keep_only(run: Run, *steps: int | None) -> None:
+    for other in set(files.entries(run.checkpoints, "step-*")) - {
+        _folder(run, step) for step in steps if step
+    }:
+        files.remove(other / _STATE)  # first, so that half a checkpoint never looks whole
+        files.remove(other)
 
 
-def load(run: Run, step: int, network: Network, optimizer: dict[str, Tensor] | None = None) -> None:
-    """Fill a network, which may be sharded otherwise than the one that was saved."""
+def go_back_to(run: Run, state: State) -> None:
+    """Drop what lies beyond a checkpoint: damaged ones, and one that a crash left unfinished."""
+    claim.check(run.path, run.token)
+    if read_state(run).step != state.step:
+        files.write_json(run.checkpoints / _STATE, asdict(state))
+    begun = (int(folder.name.removeprefix("step-")) for folder in run.checkpoints.glob("step-*"))
+    keep_only(run, *(step for step in begun if step <= state.step))
+
+
+def _fill(run: Run, step: int, network: Sharded, optimizer: dict[str, Tensor] | None) -> None:
     folder, table = _folder(run, step), network.table
-    fill(folder / "dense.safetensors", network.state_dict())
+    record = files.read_json(folder / _SHARDS)
+    tensors.fill(folder / _DENSE, network.state_dict(), record.get("checksums"))
     if optimizer is not None:
-        fill(folder / "optimizer.safetensors", optimizer)
-    for low, high in itertools.pairwise(files.read_json(folder / "shards.json")["cuts"]):
-        first, last = max(low, table.low), min(high, table.high)
-        for at in range(first, last, _STRETCH):
-            end, path = min(last, at + _STRETCH), shard_path(folder, low, high)
-            with damage_named(path), safetensors.safe_open(path, "pt") as file:
-                for name, tensor in network.sharded_state().items():
-                    tensor[at - table.low : end - table.low] = file.get_slice(name)[at - low : end - low]
+        tensors.fill(folder / _OPTIMIZER, optimizer, record.get("checksums"))
+    for first, stored in tensors.read_rows(folder, record, table.low, table.high):
+        for name, tensor in network.sharded_state().items():
+            tensor[first - table.low :][: len(stored[name])] = stored[name]
 
 
-def fill(path: Path, tensors: dict[str, Tensor]) -> None:
-    with damage_named(path), safetensors.safe_open(path, "pt") as file:
-        for name, tensor in tensors.items():
-            tensor.copy_(file.get_tensor(name))
+def load(
+    run: Run, steps: Iterable[int], network: Sharded, optimizer: dict[str, Tensor] | None = None,
+    warn: Callable[[str], None] = logger.warning,
+) -> int:  # fmt: skip
+    """Fill a network, however it is sharded, from the first of these checkpoints that is whole."""
+    damage: list[Damaged] = []
+    for step in dict.fromkeys(steps):
+        try:
+            network.table.team.each(partial(_fill, run, step, network, optimizer))
+        except Damaged as error:
+            damage.append(error)
+            continue
+        for problem in damage:
+            warn(f"{problem} The checkpoint of step {step:,} is used instead.")
+        return step
+    raise damage[0]
 
 
-def lacks_memory(run: Run) -> bool:
-    """Whether the delivered checkpoint has yet to get the memory that the settings ask for."""
-    return run.settings.model.memory and run.remembered().get("step") != delivered_step(run)
+def is_whole(run: Run, step: int) -> bool:
+    return tensors.is_whole(_folder(run, step), _SHARDS)
 
 
-def delivered_step(run: Run) -> int:
-    """The checkpoint that `evaluate` and `recommend` use: the best on validation, or else the latest."""
-    state = read_state(run)
-    if not state.step:
+def delivered_steps(run: Run) -> list[int]:
+    """The checkpoint that is the run's model (the best on validation, or else the latest), then the rest."""
+    if not (found := states(run)):
         raise UserError(f"{run.path} has no checkpoint yet. Run its `distgrow train` command again.")
-    return state.best_step or state.step
+    return [found[0].best_step or found[0].step, *(state.step for state in found)]

@@ -2,42 +2,53 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import filelock
-import numpy as np
-import safetensors.numpy
+from torch import Tensor
 
 from distgrow import files
 from distgrow.catalog.tree import Tree
-from distgrow.config import DECLARED, Settings
+from distgrow.config import DECLARED, Settings, chosen
 from distgrow.data import prepared
+from distgrow.data.batches import Batches
 from distgrow.data.split import Split
 from distgrow.errors import UserError
+from distgrow.files import Location
+from distgrow.run import claim, tensors
+from distgrow.run.journal import Journal
 
-# What a run of format 1 was trained with, for the settings that it does not record.
-_SINCE_FORMAT_2 = {"model.convolution": 0, "model.cluster_input": 1.0, "fading.offset": False}
+# What a run of an earlier format was trained with, for the settings that it does not record.
+_UNRECORDED = {
+    "model.convolution": 0,
+    "model.cluster_input": 1.0,
+    "fading.offset": False,
+    "table.format": "fp32",
+}
 
 
 @dataclass
 class Run:
-    path: Path
+    path: Location
+    token: str | None = None  # of the claim under which it is being trained
+    host: str = "127.0.0.1"  # of this worker
+    terminated: Callable[[], bool] = bool  # whether this worker has been told to end
+    preempted: Callable[[], bool] = bool  # whether a node has had notice; all workers must ask together
 
     def __post_init__(self) -> None:
-        self.path = self.path.expanduser().absolute()
+        if isinstance(self.path, Path):
+            self.path = self.path.expanduser().absolute()
         self.manifest, self.log = self.path / "run.json", self.path / "train.log"
-        self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
+        self.journal, self.stop_request = Journal(self.path / "progress.jsonl"), self.path / ".stop"
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
-        self.start, self.memory = self.path / "start.safetensors", self.path / "memory"
-        self.memory_record = self.memory / "memory.json"
-        self._data, self._split = self.path / "data", self.path / "split.safetensors"
-        self._tree, self._lock = self.path / "partition.safetensors", self.path / ".lock"
+        self.start, self.memory = self.path / "start", self.path / "memory"
+        self.start_record, self.memory_record = self.start / "start.json", self.memory / "memory.json"
+        self.data_folder, self.split_file = self.path / "data", self.path / "split.safetensors"
+        self.tree_file = self.path / "partition.safetensors"
 
     @cached_property
     def _recorded(self) -> dict[str, Any]:
@@ -47,23 +58,30 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings().updated(_SINCE_FORMAT_2).updated(self._recorded["settings"])
+        return Settings().updated(_UNRECORDED).updated(self._recorded["settings"])
 
     @cached_property
     def data(self) -> prepared.Prepared:
-        return prepared.load(self._data)
+        return prepared.load(self.data_folder)
 
     @cached_property
     def split(self) -> Split:
-        return Split(**_read_arrays(self._split))
+        return Split(**tensors.Mapped(self.split_file).arrays())
 
     @cached_property
     def tree(self) -> Tree:
-        return Tree(**_read_arrays(self._tree))
+        return Tree.stored(tensors.Mapped(self.tree_file).arrays())
 
-    @property
-    def has_tree(self) -> bool:
-        return self._tree.exists()
+    def batches(self) -> Batches:
+        model, train = self.settings.model, self.settings.train
+        return Batches(
+            self.split.training(self.data), chosen(model.history), chosen(train.batch), self.settings.seed
+        )
+
+    def forget(self) -> None:
+        """Unmap the files, whose pages a finished stage has left in this process."""
+        for name in ("data", "split", "tree"):
+            vars(self).pop(name, None)
 
     def remembered(self) -> dict[str, Any]:
         """What validation made of the transition memory. Empty where the run has none, or wants none."""
@@ -74,22 +92,14 @@ class Run:
         """The settings of the run that is here, or None where a new one may start."""
         if self.manifest.is_file():
             return Run(self.path).settings
-        if self.path.exists() and not (self.path.is_dir() and all(map(self._is_debris, self.path.iterdir()))):
+        if not files.holds_only(self.path, *claim.NAMES, self.log.name):
             raise UserError(f"{self.path} exists and is not a run folder. Choose another --out.")
         return None
 
-    def _is_debris(self, entry: Path) -> bool:
-        return entry == self._lock or entry.name.endswith(files.UNFINISHED)
-
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other trainers out. The lock dies with its process."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = filelock.FileLock(self._lock).acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"Another distgrow is training in {self.path}.") from None
-        with held:
+        """Keep other trainers out."""
+        with claim.claimed(self.path) as self.token:
             yield
 
     def check_same(self, settings: Settings, data: prepared.Prepared) -> None:
@@ -109,41 +119,13 @@ class Run:
         """Record what is to be trained. Parts that an earlier attempt wrote are kept."""
         self.check_same(settings, data)
         files.write_json(self.manifest, {"data": data.fingerprint, "settings": asdict(settings)})
-        if not self._data.exists():
-            data.save(self._data)
-        if not self._split.exists():
-            _write_arrays(self._split, vars(split))
-        self.stop_request.unlink(missing_ok=True)
+        if not prepared.is_prepared(self.data_folder):
+            data.save(self.data_folder)
+        if not self.split_file.exists():
+            tensors.write(self.split_file, vars(split))
+        files.remove(self.stop_request)
 
-    def save_catalog(self, tree: Tree, starting_vectors: np.ndarray) -> None:
-        _write_arrays(self.start, {"vectors": starting_vectors})
-        _write_arrays(self._tree, tree.arrays())
-
-    @contextmanager
-    def starting_vectors(self) -> Iterator[Any]:
-        """Something to slice, so that a worker reads only its own rows."""
-        with damage_named(self.start), safetensors.safe_open(self.start, "pt") as file:
-            yield file.get_slice("vectors")
-
-    def report(self, event: str, **values: Any) -> None:
-        """Add a line to the progress file, which the command that started the run follows."""
-        with self.progress.open("a") as file:
-            file.write(json.dumps({"event": event, **values}) + "\n")
-
-
-def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    with files.atomic(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(arrays))  # `save_file` would leave it to its owner alone
-
-
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with damage_named(path):
-        return safetensors.numpy.load_file(path)
-
-
-@contextmanager
-def damage_named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
+    def starting_vectors(self, low: int, high: int) -> Iterator[tuple[int, Tensor]]:
+        """Pieces of these rows, each with the number of its first. The top clusters follow the last row."""
+        for first, stored in tensors.read_rows(self.start, files.read_json(self.start_record), low, high):
+            yield first, stored["vectors"]

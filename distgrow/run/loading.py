@@ -11,12 +11,11 @@ if TYPE_CHECKING:
     from distgrow.memory.mixture import Mixture
 
 
-def load_network(run: Run, team: Team) -> Network:
-    settings = run.settings.updated({"train.kernels": "auto"})
-    step = checkpoint.delivered_step(run)
-    network = Network(settings, run.tree, team)
-    checkpoint.load(run, step, network)
-    return network
+def load_network(run: Run, team: Team) -> tuple[Network, int]:
+    """And the step of its checkpoint."""
+    steps = checkpoint.delivered_steps(run)
+    network = Network(run.settings.updated({"train.kernels": "auto"}), run.tree, team)
+    return network, checkpoint.load(run, steps, network)
 
 
 def with_memory(run: Run, network: Network) -> "Network | Mixture":

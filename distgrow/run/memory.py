@@ -1,62 +1,57 @@
-"""A run's transition memory on disk. It exists once `memory.json` names its shards."""
+"""A run's transition memory on disk. It exists once `memory.json` names its pieces."""
 
-import itertools
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-import torch
-
 from distgrow import files
-from distgrow.data.arrays import offsets_of
+from distgrow.catalog.table import Table
+from distgrow.catalog.team import Team
 from distgrow.memory.gate import Gate
 from distgrow.memory.mixture import Mixture
-from distgrow.memory.transitions import Transitions
+from distgrow.memory.transitions import Piece, Transitions, counted
 from distgrow.model.network import Network
-from distgrow.run.checkpoint import fill, shard_path, write
-from distgrow.run.folder import Run, damage_named
+from distgrow.run import tensors
+from distgrow.run.folder import Run
+
+_GATE = "gate.safetensors"
+_RESIDENT_BYTES = 256 << 20  # a larger memory is left to the page cache between requests
 
 
-def _gate(run: Run) -> Path:
-    return run.memory / "gate.safetensors"
+def count(run: Run, team: Team) -> dict[str, Any]:
+    """Each worker counts and writes the neighbours of its own rows. Returns a record of the files."""
+
+    def write() -> tensors.Checksums:
+        low, high = run.tree.cuts(team.size)[team.rank : team.rank + 2].tolist()
+        written: tensors.Checksums = {}
+        for each in counted(run.tree, low, high, run.split.training(run.data)):
+            arrays = {"offsets": each.offsets, "entries": each.entries, "late": each.late}
+            written |= tensors.write(tensors.piece(run.memory, each.low, each.low + len(each.late)), arrays)
+        return written
+
+    return tensors.record_of(team.each(write))
 
 
-def save(run: Run, mixture: Mixture, record: dict[str, Any]) -> None:
-    """Every worker calls this. The first one's gate and record are kept."""
-    transitions, table, team = mixture.transitions, mixture.network.table, mixture.network.team
-    run.memory.mkdir(exist_ok=True)
-    arrays = {"offsets": transitions.offsets, "entries": transitions.entries}
-    arrays["late"] = transitions.late[table.low : table.high]
-    if table.low < table.high:
-        write(
-            shard_path(run.memory, table.low, table.high), {n: torch.from_numpy(a) for n, a in arrays.items()}
-        )
-    team.wait()
-    if team.rank == 0:
-        write(_gate(run), mixture.gate.state_dict())
-        files.write_json(run.memory_record, record | {"cuts": table.cuts.tolist()})
-        current = {shard_path(run.memory, *rows) for rows in itertools.pairwise(table.cuts)}
-        for stale in set(run.memory.glob("rows-*")) - current:
-            stale.unlink()
-    team.wait()
+def transitions(run: Run, record: dict[str, Any], table: Table) -> Transitions:
+    """The table may be sharded otherwise than the one that they were counted for."""
+    stored = list(tensors.pieces(run.memory, record, table.low, table.high))
+
+    def release() -> None:
+        for _, _, mapped in stored:
+            mapped.release()
+
+    pieces = [Piece(first, **mapped.arrays()) for first, _, mapped in stored]
+    large = sum(each.entries.nbytes for each in pieces) > _RESIDENT_BYTES
+    return Transitions(table, pieces, release if large else None)
+
+
+def commit(run: Run, gate: Gate, record: dict[str, Any]) -> None:
+    record["checksums"] |= tensors.write(run.memory / _GATE, gate.state_dict())
+    files.write_json(run.memory_record, record)
+    for stale in files.entries(run.memory, "rows-*"):
+        if stale.name not in record["checksums"]:
+            files.remove(stale)
 
 
 def load(run: Run, network: Network) -> Mixture:
-    """The network may be sharded otherwise than the one that was saved."""
-    table, gate, late = network.table, Gate(), []
-    sizes, entries = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    for low, high in itertools.pairwise(sorted(set(files.read_json(run.memory_record)["cuts"]))):
-        path, (first, last) = (
-            shard_path(run.memory, low, high),
-            np.clip([table.low, table.high], low, high) - low,
-        )
-        with damage_named(path), safetensors.safe_open(path, "np") as file:
-            offsets = file.get_slice("offsets")[int(first) : int(last) + 1]
-            sizes.append(np.diff(offsets))
-            if offsets[0] < offsets[-1]:
-                entries.append(file.get_slice("entries")[int(offsets[0]) : int(offsets[-1])])
-            late.append(file.get_tensor("late"))
-    fill(_gate(run), gate.state_dict())
-    offsets = offsets_of(np.concatenate(sizes))
-    return Mixture(network, Transitions(table, offsets, np.concatenate(entries), np.concatenate(late)), gate)
+    gate = Gate()
+    tensors.fill(run.memory / _GATE, gate.state_dict())
+    return Mixture(network, transitions(run, files.read_json(run.memory_record), network.table), gate)

@@ -1,25 +1,34 @@
 """Partition a run's catalog, from its training events alone."""
 
-import numpy as np
 from torch import Tensor
 
-from distgrow.catalog.factors import cooccurrence_factors
-from distgrow.catalog.partition import partition
-from distgrow.catalog.start import starting_vectors
-from distgrow.catalog.tree import Tree
-from distgrow.config import Settings, chosen
-from distgrow.data.histories import Histories
-from distgrow.fading.weights import has_negative
+from distgrow import files
+from distgrow.catalog.team import Team
+from distgrow.run import checkpoint, tensors
+from distgrow.run.folder import Run
 
 
-def build_catalog(training: Histories, items: int, settings: Settings) -> tuple[Tree, Tensor]:
-    """The tree, and the vectors that its nodes start from."""
-    counts = np.bincount(training.events(), minlength=items)
-    width, gpu = max(64, chosen(settings.model.dim)), settings.train.device != "cpu"
-    factors = cooccurrence_factors(training, items, width, settings.seed)
-    clustered = factors
-    if settings.fading.partition == "random":
-        clustered = np.random.default_rng(settings.seed).permutation(factors)
-    labels = partition(clustered, counts, chosen(settings.fading.rank), settings.seed, gpu)
-    tree = Tree.of(labels, counts, negative=settings.model.head == "ratio" and has_negative(settings.fading))
-    return tree, starting_vectors(tree, factors)
+def lacks_catalog(run: Run) -> bool:
+    return not (checkpoint.read_state(run).step or run.start_record.exists())
+
+
+def partition(run: Run, team: Team) -> None:
+    """Every worker calls this."""
+    from distgrow.catalog.build import build_catalog
+
+    written: tensors.Checksums = {}
+
+    def keep(first: int, vectors: Tensor) -> None:
+        written.update(tensors.write_rows(run.start, first, {"vectors": vectors}))
+
+    tree = build_catalog(run.split.training(run.data), len(run.data.items), run.settings, team, keep)
+    record = tensors.record_of(team.each(lambda: written))
+    run.forget()
+
+    def commit() -> None:
+        assert tree is not None
+        tensors.write(run.tree_file, tree.arrays())
+        files.write_json(run.start_record, record)
+        run.journal.add("partition", clusters=tree.rank)
+
+    team.first(commit)

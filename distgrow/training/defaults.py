@@ -1,6 +1,7 @@
 """The rules that fill in `auto` settings. They follow the data's size and density, never its name."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from distgrow.data.histories import Histories
 from distgrow.errors import UserError
 
 FLAT_CATALOG = 50_000  # items; a larger catalog gets small, nested clusters
+HALF_CATALOG = 4_000_000  # items; a larger table is kept in bf16
 DENSE = 100  # targets for each item, from which a deeper encoder pays
 LEAST_STEPS = 600
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
@@ -21,16 +23,28 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return int(np.clip(2 ** round(math.log2(value)), least, most))
 
 
-def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any]:
-    targets = int(np.maximum(training.lengths - 1, 0).sum())
-    fixed = _KEEP_SEEN.get(settings.data.split)
-    sample = training[:: max(1, targets // 2_000_000)]
+@dataclass(frozen=True)
+class Sizes:
+    items: int
+    events: int  # for training
+    users: int
+
+    @staticmethod
+    def of(training: Histories, items: int) -> "Sizes":
+        return Sizes(items, int(training.lengths.sum()), int(np.count_nonzero(training.lengths)))
+
+    @property
+    def targets(self) -> int:
+        return self.events - self.users
+
+
+def choose(settings: Settings, sizes: Sizes) -> dict[str, Any]:
+    items, targets = sizes.items, sizes.targets
     batch, passes = _power_of_two(4 * math.sqrt(targets), 512, 16384), min(1, 1e6 / targets)
     large, dense, few = items > FLAT_CATALOG, targets >= DENSE * items, targets <= 5e5
-    long = targets >= 100 * np.count_nonzero(training.lengths)
+    long = targets >= 100 * sizes.users
     epochs = 12 * passes if large and not dense else (24 if dense else 16) * passes**0.85
     return {
-        "data.keep_seen": sample.repeat_rate() > REPEAT_RATE if fixed is None else fixed,
         # On a large, sparse catalog the table limits accuracy, and a second block only costs time.
         "model.dim": 128 if large and targets > 5e6 else 64,
         "model.layers": 3 if dense and not few else 1 if large else 2,
@@ -43,6 +57,7 @@ def choose(settings: Settings, training: Histories, items: int) -> dict[str, Any
         ),
         "fading.kind": "pointwise" if settings.fading.item_share == FadingSettings.item_share else "hybrid",
         "fading.offset": True,
+        "table.format": "bf16" if items > HALF_CATALOG else "fp32",
         "train.batch": batch,
         "train.epochs": float(np.clip(round(max(epochs, LEAST_STEPS * batch / targets)), 1, 100)),
         "train.table_lr": 0.15 if large or dense else 0.08,
@@ -57,8 +72,17 @@ def resolve(settings: Settings, training: Histories, items: int, stored: Setting
         raise UserError(f"The {settings.data.split} split always {verb} seen items, as published figures do.")
     if settings.fading.rank is not None and settings.fading.rank > items:
         raise UserError(f"fading.rank is {settings.fading.rank:,}, but the catalog has only {items:,} items.")
-    choices = choose(settings, training, items)
-    if stored is not None:
-        choices = {key: stored.flat()[key] for key in choices}
+    sizes, keep_seen = Sizes.of(training, items), _KEEP_SEEN.get(settings.data.split)
+    if keep_seen is None:
+        keep_seen = training[:: max(1, sizes.targets // 2_000_000)].repeat_rate() > REPEAT_RATE
+    choices = choose(settings, sizes) | {"data.keep_seen": keep_seen}
+    return _filled(settings, choices if stored is None else {key: stored.flat()[key] for key in choices})
+
+
+def for_sizes(settings: Settings, sizes: Sizes) -> Settings:
+    return _filled(settings, choose(settings, sizes))
+
+
+def _filled(settings: Settings, choices: dict[str, Any]) -> Settings:
     given = settings.flat()
     return settings.updated({key: value for key, value in choices.items() if given[key] is None})

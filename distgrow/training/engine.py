@@ -36,4 +36,7 @@ def deepspeed_engine(module: nn.Module, optimizer: DenseOptimizer, team: Team) -
         # The dense part is under a megabyte, so ZeRO would save nothing and add collectives.
         "zero_optimization": {"stage": 0},
     }
-    return deepspeed.initialize(model=module, optimizer=_Client(optimizer), config=config)[0]
+    engine = deepspeed.initialize(model=module, optimizer=_Client(optimizer), config=config)[0]
+    size = 2 * optimizer.state["mean"].nbytes * (team.size - 1) // team.size
+    engine.allreduce_gradients = team.meter.sending(size)(engine.allreduce_gradients)
+    return engine

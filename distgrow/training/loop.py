@@ -1,8 +1,11 @@
 """The training function. One worker or many, CPU or GPU, every worker runs this."""
 
 import math
+import os
 import time
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,62 +20,98 @@ from distgrow.evaluation import metrics
 from distgrow.model.network import Network
 from distgrow.recommendation.ranking import Ranker
 from distgrow.run import checkpoint
+from distgrow.run.checkpoint import State
 from distgrow.run.folder import Run
+from distgrow.scratch import peak_bytes, release_memory, reuse_memory
+from distgrow.training.catalog import lacks_catalog, partition
+from distgrow.training.memory import add_memory, lacks_memory, validation_order
 from distgrow.training.pace import Pace, planned_steps, validation_interval
-from distgrow.training.step import Stepper, reuse_memory
+from distgrow.training.step import Stepper
 
 REPORT_STEPS = 10  # between looks at the loss: in between, the host never waits for a GPU
-CHECKPOINT_SECONDS = 600
-GATE_EVENTS = 24_000  # the most that the memory's gate learns from
+ASKING_SECONDS = 2  # between questions that leave the machine: is a stop asked for, has a node had notice?
 
 
-def batches_of(run: Run) -> Batches:
-    model, train = run.settings.model, run.settings.train
-    return Batches(
-        run.split.training(run.data), chosen(model.history), chosen(train.batch), run.settings.seed
-    )
-
-
-def resumed_pace(run: Run, batches: Batches) -> Pace:
-    state, settings = checkpoint.read_state(run), run.settings.train
+def resumed_pace(run: Run, state: State, batches: Batches) -> Pace:
+    settings = run.settings.train
     planned = planned_steps(settings, batches.steps_per_epoch)
     if planned != state.planned or not settings.patience:  # a new length earns new patience
-        state.planned, state.cooling_from, state.stale = planned, None, 0
-    return Pace(state, settings.patience)
+        state = replace(state, planned=planned, cooling_from=None, stale=0)
+    return Pace(replace(state), settings.patience)
+
+
+def finished_state(run: Run) -> dict[str, Any] | None:
+    """Of a run that has nothing left to do or to repair."""
+    pace = resumed_pace(run, checkpoint.read_state(run), run.batches())
+    done = pace.state.step >= pace.end and checkpoint.is_whole(run, pace.state.step) and not lacks_memory(run)
+    return asdict(pace.state) if done else None
 
 
 def train(run: Run, team: Team) -> dict[str, Any]:
     """Train, or go on training, until the end or a request to stop. Returns the state reached."""
+    if team.first(lambda: lacks_catalog(run)):
+        partition(run, team)
+    release_memory()
     reuse_memory()
-    return _Loop(run, team).go()
+    loop = _Loop(run, team)
+    state, usage = loop.go(), loop.usage
+    del loop.network.table.shard, loop  # DeepSpeed may hold on to the network
+    if state["finished"] and team.first(lambda: lacks_memory(run)):
+        add_memory(run, team)
+    workers = team.each(lambda: usage | {"peak_bytes": peak_bytes()})
+    if team.rank == 0:
+        run.journal.add("usage", workers=workers)
+    return state
 
 
 class _Loop:
     def __init__(self, run: Run, team: Team) -> None:
-        self.run, self.team, self.batches = run, team, batches_of(run)
-        self.pace = resumed_pace(run, self.batches)
-        self.state, self.network = self.pace.state, Network(run.settings, run.tree, team)
+        self.run, self.team, self.batches = run, team, run.batches()
+        self.network = Network(run.settings, run.tree, team)
         self.stepper = Stepper(self.network, deepspeed=team.size > 1)
-        if self.state.step:
-            checkpoint.load(run, self.state.step, self.network, self.stepper.optimizer.state)
-        else:
-            with run.starting_vectors() as vectors:
-                self.network.initialise(vectors)
-        self.validation = np.random.default_rng(run.settings.seed).permutation(run.split.valid)
-        sample = self.validation[: 2 * SAMPLED_USERS]
+        self.saved = self.restore()
+        self.pace = resumed_pace(run, self.saved, self.batches)
+        self.state, sample = self.pace.state, validation_order(run)[: 2 * SAMPLED_USERS]
         self.cases, self.ranker = cases(run.data, np.sort(sample)), Ranker(self.network)
         self.interval = validation_interval(
             self.batches.steps_per_epoch, chosen(run.settings.train.batch), len(sample)
         )
-        self.saved_at = time.monotonic()
+        self.saved_at = self.asked_at = time.monotonic()
+        self.warned, self.started = False, self.state.step
+        table = self.network.table
+        self.usage = {"rows": table.high - table.low, "targets": 0, "cpu_seconds": 0.0, "sent_bytes": 0}
+
+    def restore(self) -> State:
+        run, team = self.run, self.team
+        found = {
+            each["step"]: State(**each)
+            for each in team.first(lambda: list(map(asdict, checkpoint.states(run))))
+        }
+        if found:
+            warn = lambda text: self.report("warning", text=text)  # noqa: E731
+            state = found[checkpoint.load(run, found, self.network, self.stepper.optimizer.state, warn)]
+        else:
+            state = State()
+            team.each(lambda: self.network.initialise(run.starting_vectors))
+        team.first(lambda: checkpoint.go_back_to(run, state))
+        return state
 
     def report(self, event: str, **values: Any) -> None:
         if self.team.rank == 0:
-            self.run.report(event, step=self.state.step, time=time.time(), **values)
+            self.run.journal.add(event, **values)
 
     def go(self) -> dict[str, Any]:
-        state, stopping = self.state, False
-        self.report("start", workers=self.team.size, device=self.team.device.type, end=self.pace.end)
+        state, stopping, team = self.state, False, self.team
+        pids, hosts = zip(*team.each(lambda: (os.getpid(), self.run.host)), strict=True)
+        self.report(
+            "start",
+            step=state.step,
+            workers=team.size,
+            device=team.device.type,
+            end=self.pace.end,
+            pids=pids,
+            hosts=hosts,
+        )
         while state.step < self.pace.end and not stopping:
             validation = min(self.pace.end, (state.step // self.interval + 1) * self.interval)
             stopping, overdue = self.advance(min(REPORT_STEPS, validation - state.step))
@@ -80,36 +119,40 @@ class _Loop:
                 self.check_weights()
                 if state.step == validation:
                     self.validate()
-                checkpoint.save(self.run, state, self.network, self.stepper.optimizer.state)
-                self.saved_at = time.monotonic()
-                self.report("checkpoint")
-        finished = state.step >= self.pace.end
-        if finished and checkpoint.lacks_memory(self.run):
-            self.remember()
-        return asdict(state) | {"finished": finished}
+                checkpoint.save(self.run, state, self.network, self.stepper.optimizer.state, self.saved)
+                self.saved, self.saved_at = replace(state), time.monotonic()
+                self.report("checkpoint", step=state.step)
+        return asdict(state) | {"finished": state.step >= self.pace.end}
 
-    def remember(self) -> None:
-        from distgrow.run import memory
-        from distgrow.training.memory import remember
-
-        run, step, began = self.run, checkpoint.delivered_step(self.run), time.perf_counter()
-        if step != self.state.step:
-            checkpoint.load(run, step, self.network)
-        held_out = cases(run.data, self.validation[:GATE_EVENTS])
-        mixture, record = remember(self.network, run.split.training(run.data), *held_out)
-        memory.save(run, mixture, record | {"step": step})
-        self.report("memory", **record, seconds=time.perf_counter() - began)
+    def agreed(self, loss: float) -> tuple[float, bool, bool]:
+        """The loss over all workers, whether to stop, and whether a checkpoint is due."""
+        run, now = self.run, time.monotonic()
+        asking = now - self.asked_at > ASKING_SECONDS
+        stop = False
+        with suppress(OSError):  # training outlasts an outage of the storage
+            stop = (
+                self.team.rank == 0 and (asking or isinstance(run.path, Path)) and run.stop_request.exists()
+            )
+        flags = stop or run.terminated(), now - self.saved_at > run.settings.train.checkpoint_seconds, asking
+        loss, stopping, overdue, asking = self.team.sum(torch.tensor([loss, *flags])).tolist()
+        if asking:
+            self.asked_at, warned, self.warned = now, self.warned, run.preempted()
+            overdue += self.warned and not warned
+        return loss, stopping > 0, overdue > 0
 
     def advance(self, steps: int) -> tuple[bool, bool]:
         """Returns what all workers agree on: whether to stop, and whether a checkpoint is overdue."""
         state, team, began, targets = self.state, self.team, time.perf_counter(), 0
-        total = torch.zeros((), device=team.device)
+        total, cpu, sent = torch.zeros((), device=team.device), time.process_time(), team.meter.sent
         for _ in range(steps):
             batch = self.batches.batch(state.step, team.rank, team.size)
             total += self.stepper.step(batch, self.pace.rate())
             state.step, targets = state.step + 1, targets + batch.targets
-        flags = self.run.stop_request.exists(), time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
-        loss, stopping, overdue = team.sum(torch.tensor([total.item() / targets, *flags])).tolist()
+        loss, stopping, overdue = self.agreed(total.item() / targets)
+        if state.step > self.started + REPORT_STEPS:  # the first steps load kernels
+            self.usage["targets"] += targets
+            self.usage["cpu_seconds"] += time.process_time() - cpu
+            self.usage["sent_bytes"] += team.meter.sent - sent
         if not math.isfinite(loss):
             raise self.diverged("The loss")
         seconds = time.perf_counter() - began
@@ -117,6 +160,7 @@ class _Loop:
         epoch = state.step / self.batches.steps_per_epoch
         self.report(
             "progress",
+            step=state.step,
             end=self.pace.end,
             epoch=epoch,
             loss=loss,
@@ -124,7 +168,7 @@ class _Loop:
             targets=targets,
             seconds=seconds,
         )
-        return stopping > 0, overdue > 0
+        return stopping, overdue
 
     def check_weights(self) -> None:
         tensors = [*self.network.parameters(), *self.network.sharded_state().values()]
@@ -132,7 +176,7 @@ class _Loop:
             raise self.diverged("A weight")
 
     def diverged(self, what: str) -> Diverged:
-        saved = checkpoint.read_state(self.run).step
+        saved = self.saved.step
         kept = f"The checkpoint of step {saved:,} is unharmed." if saved else "Nothing was checkpointed."
         return Diverged(
             f"{what} became NaN or infinite by step {self.state.step:,}. {kept} "
@@ -144,4 +188,4 @@ class _Loop:
         ranks = metrics.model_ranks(self.ranker, *self.cases, drop_seen=not self.run.settings.data.keep_seen)
         figures = metrics.means(ranks)
         self.pace.validated(figures)
-        self.report("validation", metrics=figures, seconds=time.perf_counter() - began)
+        self.report("validation", step=self.state.step, metrics=figures, seconds=time.perf_counter() - began)

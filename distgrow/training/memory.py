@@ -4,30 +4,69 @@ The gate learns from validation events. A training target is itself in the count
 learned it too, so on those the gate would come to trust both too much.
 """
 
+import time
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.catalog.team import Team
 from distgrow.data.histories import Histories
+from distgrow.data.split import cases
 from distgrow.evaluation import metrics
 from distgrow.memory.gate import FOLDS, HIDDEN, Gate, with_rest
 from distgrow.memory.mixture import Mixture
 from distgrow.memory.transitions import Transitions
 from distgrow.model.network import Network
 from distgrow.recommendation.ranking import chunks
+from distgrow.run import claim, memory, tensors
+from distgrow.run.checkpoint import delivered_steps
+from distgrow.run.folder import Run
+from distgrow.run.loading import load_network
+from distgrow.scratch import release_memory
 from distgrow.training.optimizer import DenseOptimizer
 
+GATE_EVENTS = 24_000  # the most that the gate learns from
 STEPS, BATCH, LR = 300, 256, 0.01
 PENALTY = 5.0  # on the squared weights, against the loss summed over events
 
 
+def validation_order(run: Run) -> np.ndarray:
+    return np.random.default_rng(run.settings.seed).permutation(run.split.valid)
+
+
+def lacks_memory(run: Run) -> bool:
+    """Whether the delivered checkpoint has yet to get the memory that the settings ask for."""
+    return run.settings.model.memory and not (
+        tensors.is_whole(run.memory, run.memory_record.name)
+        and run.remembered()["step"] == delivered_steps(run)[0]
+    )
+
+
+def add_memory(run: Run, team: Team) -> None:
+    """Every worker calls this. Counting comes first, since it takes about the table's room."""
+    began = time.perf_counter()
+    release_memory()
+    counted = memory.count(run, team)
+    run.forget()
+    release_memory()
+    network, step = load_network(run, team)
+    held_out = cases(run.data, validation_order(run)[:GATE_EVENTS])
+    mixture, record = remember(network, memory.transitions(run, counted, network.table), *held_out)
+
+    def commit() -> None:
+        claim.check(run.path, run.token)
+        memory.commit(run, mixture.gate, record | counted | {"step": step})
+        run.journal.add("memory", step=step, **record, seconds=time.perf_counter() - began)
+
+    team.first(commit)
+
+
 def remember(
-    network: Network, training: Histories, histories: Histories, targets: np.ndarray
+    network: Network, transitions: Transitions, histories: Histories, targets: np.ndarray
 ) -> tuple[Mixture, dict[str, Any]]:
-    """Every worker calls this. The first gets the fitted gate, and validation metrics with and without it."""
-    transitions = Transitions.count(network.table, training)
+    """The first worker gets the fitted gate, and validation metrics with and without it."""
     plain, known = Mixture(network, transitions, Gate()), histories.lengths > 0
     if not known.any():  # an empty history gets popular items, with or without the memory
         return plain, {"used": False}

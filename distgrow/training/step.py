@@ -1,8 +1,6 @@
 """One training step, on DeepSpeed or on a plain optimizer."""
 
-import ctypes
 import math
-import platform
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from distgrow.catalog.kernels import RowStep
 from distgrow.config import chosen
+from distgrow.data import noise
 from distgrow.data.batches import Batch
 from distgrow.model.network import Network
 from distgrow.training.optimizer import DenseOptimizer
@@ -32,21 +31,12 @@ def precision_of(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bf16" else torch.float32
 
 
-def reuse_memory() -> None:
-    """Have glibc keep freed tensors' pages. Otherwise every step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 256 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
-
-
 class Stepper:
     def __init__(self, network: Network, deepspeed: bool) -> None:
         self.network, self._settings = network, network.settings.train
         self._precision = precision_of(self._settings.precision, network.team.device)
         self.optimizer = DenseOptimizer(network)
-        self._events = max(1.0, float(network.tree.count[network.tree.row].sum()))
+        self._events = max(1.0, float(network.tree.events[network.tree.top_groups].sum(dtype=np.float64)))
         self._engine, self._replay = None, Replay(self._step_on_device, network.team.device)
         if deepspeed:
             from distgrow.training.engine import deepspeed_engine
@@ -68,17 +58,20 @@ class Stepper:
         """Train on a batch at `rate` times the peak learning rates."""
         keep = math.exp(-rate * chosen(self._settings.table_decay) * batch.targets / self._events)
         # The engine averages over the workers, so this unit leaves the gradient of the mean loss.
-        numbers = rate, keep, batch.targets / self.network.team.size
+        unit, seed = batch.targets / self.network.team.size, self.network.settings.seed
+        numbers = rate, keep, unit, int(noise.mix(np.array(batch.step), seed)[0]) & 0xFFFF
         if not self.network.replayable:
             return self._step(batch, *numbers)
         return self._replay(np.array(numbers, np.float32), batch.pairs, batch.user, batch.weight, batch.keys)
 
-    def _step(self, batch: Batch, rate: Any, keep: Any, unit: Any) -> Tensor:
+    def _step(self, batch: Batch, rate: Any, keep: Any, unit: Any, salt: Any) -> Tensor:
         loss = self.backward(batch, unit)
         self.optimizer.lr = rate * self._settings.lr
         (self._engine or self.optimizer).step()
         self.optimizer.zero_grad()
-        self.network.step_table(RowStep(rate * chosen(self._settings.table_lr), keep, unit, MOMENT_FLOOR))
+        self.network.step_table(
+            RowStep(rate * chosen(self._settings.table_lr), keep, unit, MOMENT_FLOOR, salt)
+        )
         return loss
 
     def _step_on_device(

@@ -1,66 +1,110 @@
 import numpy as np
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgrow.catalog.factors import cooccurrence_factors
-from distgrow.catalog.tree import Tree
-from distgrow.data import prepared
+from distgrow.catalog import factors
+from distgrow.catalog.balance import balanced_order
+from distgrow.catalog.team import Team
+from distgrow.catalog.tree import level_sizes
+from distgrow.config import Settings
 from distgrow.data.histories import Histories
+from distgrow.data.preparing import Request, prepare
 from distgrow.data.synthetic import AISLE, shop_log
 
 partitioning = pytest.importorskip("distgrow.catalog.partition")
+build = pytest.importorskip("distgrow.catalog.build")
 
 
-def random_catalog(items, seed=0):
+def skewed_log(items, events, seed=0):
+    """Zipf's law, with the popular items anywhere among the ids."""
     rng = np.random.default_rng(seed)
-    vectors = rng.normal(size=(items, 8)).astype(np.float32)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True), rng.zipf(1.8, items).clip(max=500) - 1
+    item = rng.permutation(items)[(items ** rng.random(events)).astype(int) - 1].astype(np.int32)
+    return Histories.packed(item, np.full(events // 20, 20))
 
 
-@given(items=st.integers(2, 700), share=st.floats(0, 1), negative=st.booleans(), workers=st.integers(1, 5))
-def test_any_rank_gives_a_tree_in_which_every_item_has_one_path_on_one_worker(
-    items, share, negative, workers
-):
-    rank, (vectors, counts) = max(2, round(share * items)), random_catalog(items)
-    labels = partitioning.partition(vectors, counts, rank, seed=0, gpu=False)
-    tree = Tree.of(labels, counts, negative)
+def built(training, items, changes):
+    pieces, settings = {}, Settings().updated({"model.dim": 8, "fading.kind": "hybrid"} | changes)
+    tree = build.build_catalog(training, items, settings, Team(), pieces.__setitem__)
+    assert list(pieces) == np.cumsum([0, *map(len, pieces.values())])[:-1].tolist()
+    return tree, torch.cat(list(pieces.values()))
+
+
+@settings(max_examples=15)
+@given(
+    items=st.integers(2, 700),
+    share=st.floats(0, 1),
+    head=st.sampled_from(["consistent", "ratio"]),
+    workers=st.integers(1, 5),
+)
+def test_any_rank_gives_a_tree_in_which_every_item_has_one_path_on_one_worker(items, share, head, workers):
+    rank, training = max(2, round(share * items)), skewed_log(items, 2000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "LOT_NUMBERS", 64 * 100)
+        tree, vectors = built(training, items, {"fading.rank": rank, "model.head": head})
     top, rows = tree.paths(np.arange(items))
-    assert tree.rank == rank and tree.size.min() > 0
-    assert (tree.item[rows[:, -1]] == np.arange(items)).all() and (tree.count[rows[:, -1]] == counts).all()
-    assert len(set(zip(labels[:, -1], tree.group[rows[:, -1]], strict=True))) == rank
-    assert len(set(zip(labels[:, 0], top, strict=True))) == tree.tops
-    assert (~tree.reaching(None)).sum() == rank * negative
+    assert tree.rank == rank and tree.size.min() > 0 and tree.tops == level_sizes(rank)[0] == len(set(top))
+    assert (tree.item[rows[:, -1]] == np.arange(items)).all()
+    assert (tree.count[rows[:, -1]] == np.bincount(training.item, minlength=items)).all()
+    assert (~tree.everything).sum() == rank * (head == "ratio")
+    assert len(vectors) == len(tree.item) + tree.tops and vectors.isfinite().all()
     cuts = tree.cuts(workers)
     owner = np.searchsorted(cuts, rows, side="right")
     assert cuts[0] == 0 and cuts[-1] == len(tree.item) and (owner == owner[:, :1]).all()
 
 
+def test_depth_follows_the_catalogs_size():
+    assert [len(level_sizes(items // 64)) for items in (10**4, 10**6, 10**7, 10**9)] == [1, 2, 3, 3]
+
+
+def test_three_levels_are_built_a_lot_at_a_time(monkeypatch):
+    monkeypatch.setattr(build, "level_sizes", lambda rank: [20, 90, rank])
+    monkeypatch.setattr(build, "LOT_NUMBERS", 64 * 500)
+    held, lots = [], factors.Walk.lots
+    monkeypatch.setattr(
+        factors.Walk, "lots", lambda *given: (held.append(len(x[2])) or x for x in lots(*given))
+    )
+    tree, _ = built(skewed_log(10_000, 60_000), 10_000, {"fading.rank": 400})
+    assert (tree.depth, tree.rank) == (3, 400) and sum(held) == 20_000 and max(held) < 2000
+    assert (tree.events[tree.below[tree.below >= 0]] == tree.count[tree.below >= 0]).all()
+
+
 def test_identical_vectors_still_give_balanced_clusters():
-    labels = partitioning.partition(np.ones((1000, 4), np.float32) / 2, np.zeros(1000), 10, seed=0, gpu=False)
+    labels = partitioning.partition(
+        np.ones((1000, 4), np.float32) / 2, np.zeros(1000), [10], seed=0, gpu=False
+    )
     assert np.bincount(labels[:, 0]).min() > 0 and np.bincount(labels[:, 0]).max() <= 201
 
 
-def test_workers_get_like_shares_of_rows_and_of_events():
-    vectors, counts = random_catalog(20_000)
-    tree = Tree.of(partitioning.partition(vectors, counts, 200, seed=0, gpu=False), counts, negative=False)
-    cuts = tree.cuts(4)
+def test_eight_workers_get_like_shares_of_rows_and_of_events_under_zipfs_law():
+    tree, _ = built(skewed_log(30_000, 200_000), 30_000, {"fading.rank": 100})
+    cuts = tree.cuts(8)
     for share in (np.diff(cuts), np.add.reduceat(tree.count, cuts[:-1])):
         assert share.max() < 1.15 * share.mean()
 
 
-def aisle_purity(gpu):
-    data = prepared.prepare(shop_log(4000, 500), dict.fromkeys(["user", "item", "time"]))
-    vectors = cooccurrence_factors(Histories(data.item, data.offsets[:-1], data.offsets[1:]), 500, 64, seed=0)
-    labels = partitioning.partition(vectors, np.ones(500), 500 // AISLE, seed=0, gpu=gpu)[:, 0]
-    return np.mean([np.bincount(aisle).max() / AISLE for aisle in labels.reshape(-1, AISLE)])
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=12))
+def test_any_loads_get_an_order(loads):
+    assert sorted(balanced_order(np.array(loads, float))) == list(range(len(loads)))
 
 
-def test_items_that_are_bought_together_share_a_cluster():
-    assert aisle_purity(gpu=False) > 0.7
+def aisle_purity(changes):
+    data = prepare(Request(shop_log(4000, 500)))
+    training = Histories(data.item, data.offsets[:-1], data.offsets[1:])
+    tree, _ = built(training, 500, {"fading.rank": 500 // AISLE} | changes)
+    return np.mean([np.bincount(aisle).max() / AISLE for aisle in tree.group[tree.row].reshape(-1, AISLE)])
+
+
+def test_items_that_are_bought_together_share_a_cluster(monkeypatch):
+    assert aisle_purity({"train.device": "cpu"}) > 0.7 > 0.3 > aisle_purity({"fading.partition": "random"})
+    monkeypatch.setattr(factors, "LEAST_WINDOWS", 3000)  # of about 10,000
+    monkeypatch.setattr(build, "LOT_NUMBERS", 64 * 250)
+    assert aisle_purity({"train.device": "cpu"}) > 0.7
 
 
 @pytest.mark.gpu
-def test_faiss_gpu_finds_the_same_structure():
+def test_faiss_gpu_finds_the_same_structure(monkeypatch):
     assert partitioning.faiss.get_num_gpus() > 0, "install faiss-gpu in place of faiss-cpu"
-    assert aisle_purity(gpu=True) > 0.7
+    monkeypatch.setattr(partitioning, "_GPU_ITEMS", 0)
+    assert aisle_purity({}) > 0.7

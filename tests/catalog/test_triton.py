@@ -105,10 +105,12 @@ def test_ranking_equals_that_of_torch_on_a_cpu(device, partition):
 
 COMPILE = """
 import triton
+import sys
 from triton.backends.compiler import GPUTarget
 from distgrow.catalog.kernels import with_triton as kernels
 
-types = dict(queries="*bf16", skip="*i64", order="*i64", work="*i64", rows="*i64", slots="*i32", count="i32")
+types = dict(weight=sys.argv[1], queries="*bf16")
+types |= dict(skip="*i64", order="*i64", work="*i64", rows="*i64", slots="*i32", count="i32")
 types |= dict.fromkeys(["query", "starts", "firsts"], "*i64")
 sizes = dict(QUERIES=16, ROWS=32, DIM=64, PADDED=64)
 for name in ("score", "descend", "update", "log_softmax"):
@@ -120,7 +122,10 @@ for name in ("score", "descend", "update", "log_softmax"):
 """
 
 
-def test_the_kernels_compile_for_hopper_and_use_its_matrix_units(tmp_path):
+@pytest.mark.parametrize("table", ["*fp32", "*bf16"])
+def test_the_kernels_compile_for_hopper_and_use_its_matrix_units(tmp_path, table):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILE, table], env=environment, capture_output=True, text=True
+    )
     assert done.stdout.splitlines() == ["True True True"] * 2 + ["True True False"] * 2, done.stderr

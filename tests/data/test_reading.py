@@ -10,14 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgrow import UserError
-from distgrow.data import ids, prepared
+from distgrow.data import ids, preparing
 
 CLEAN = "user_id,item_id,timestamp\n1,a,30\n2,b,10\n1,c,20\n1,d,20\n"
 EXPECTED = {1: ["c", "d", "a"], 2: ["b"]}
 
 
 def sequences(log, **columns):
-    data = prepared.prepare(log, {role: columns.get(role) for role in ("user", "item", "time")})
+    data = preparing.prepare(
+        preparing.Request(log, **{f"{role}_column": name for role, name in columns.items()})
+    )
     items = data.item_ids.take(data.item).to_pylist()
     return {
         user: items[data.offsets[n] : data.offsets[n + 1]] for n, user in enumerate(data.user_ids.to_pylist())

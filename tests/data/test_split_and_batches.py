@@ -6,15 +6,14 @@ from hypothesis import strategies as st
 
 from distgrow import UserError
 from distgrow.config import Settings
-from distgrow.data import prepared
 from distgrow.data.arrays import containing, ranges
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
+from distgrow.data.preparing import Request, prepare
 from distgrow.data.split import cases, make_split
 from distgrow.data.synthetic import shop_log
 
-USUAL = dict.fromkeys(["user", "item", "time"])
-DATA = prepared.prepare(shop_log(500, 100), USUAL)
+DATA = prepare(Request(shop_log(500, 100)))
 
 
 def split_of(kind, data=DATA, **more):
@@ -48,7 +47,7 @@ def test_the_time_split_tests_everything_after_the_moment(stamps):
     log = shop_log(500, 100)
     if stamps:
         log = log.set_column(2, "timestamp", log["timestamp"].cast(pa.timestamp("s", "UTC")))
-    split = split_of("time", prepared.prepare(log, USUAL), split_at="2024-01-01" if stamps else "1704067200")
+    split = split_of("time", prepare(Request(log)), split_at="2024-01-01" if stamps else "1704067200")
     assert split.test.tolist() == np.flatnonzero(DATA.events["time"].to_numpy() > 1704067200).tolist()
 
 
@@ -62,7 +61,7 @@ def test_a_given_split_predicts_each_users_last_event_of_each_file():
     def log(*events):
         return pa.table(dict(zip(["user", "item"], zip(*events, strict=True), strict=True)))
 
-    data = prepared.prepare(log((1, 0), (1, 1)), USUAL, log((1, 2), (2, 3), (2, 4)), log((1, 5)))
+    data = prepare(Request(log((1, 0), (1, 1)), log((1, 2), (2, 3), (2, 4)), log((1, 5))))
     split = split_of("given", data)
     assert split.training(data).events().tolist() == [0, 1]
     (valid, valid_targets), (test, test_targets) = cases(data, split.valid), cases(data, split.test)
@@ -72,7 +71,7 @@ def test_a_given_split_predicts_each_users_last_event_of_each_file():
 
 def test_a_log_too_small_to_split_is_refused():
     with pytest.raises(UserError, match="too small for the default split"):
-        split_of("default", prepared.prepare(pa.table({"user": [1, 1, 2], "item": [1, 2, 3]}), USUAL))
+        split_of("default", prepare(Request(pa.table({"user": [1, 1, 2], "item": [1, 2, 3]}))))
 
 
 @given(

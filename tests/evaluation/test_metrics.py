@@ -67,7 +67,7 @@ def test_baselines_equal_their_definitions(seed, drop_seen):
     popular, counted = (
         metrics.ranks_in(*rank(held, metrics.MISS, drop_seen), targets)
         for rank in (
-            baselines.popularity(np.bincount(training.item, minlength=items)),
+            baselines.popularity(np.bincount(training.item, minlength=items), items),
             baselines.transitions(training, items, held),
         )
     )
@@ -87,7 +87,7 @@ def test_baselines_equal_their_definitions(seed, drop_seen):
 
 def test_reported_metrics_are_those_of_scoring_every_item(trained):
     run = Run(trained)
-    network, (histories, targets) = load_network(run, Team()), cases(run.data, run.split.test[:12])
+    network, (histories, targets) = load_network(run, Team())[0], cases(run.data, run.split.test[:12])
     found = metrics.model_ranks(Ranker(network), histories, targets, drop_seen=True)
     for case, target in enumerate(targets):
         history = histories[case : case + 1].events()

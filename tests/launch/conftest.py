@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from tests.launch.commands import DISTGROW, LONG, ONE_THREAD
+
 
 @pytest.fixture(scope="module")
 def isolated():
@@ -34,3 +36,22 @@ def wait_for():
             time.sleep(0.1)
 
     return wait
+
+
+@pytest.fixture(scope="session")
+def minio():
+    """The program. It is only ever started in a network namespace that has no way out."""
+    if not shutil.which("minio"):
+        assert not os.environ.get("CI"), "CI must have MinIO"
+        pytest.skip("needs MinIO's server")
+    return shutil.which("minio")
+
+
+@pytest.fixture(scope="session")
+def unbroken(shop, tmp_path_factory):
+    """What two workers reach when nothing goes wrong."""
+    path = tmp_path_factory.mktemp("unbroken") / "run"
+    subprocess.run(
+        [*DISTGROW, "train", shop, "--out", path, "--workers=2", *LONG], env=ONE_THREAD, check=True
+    )
+    return path

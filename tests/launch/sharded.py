@@ -2,28 +2,74 @@
 
 import dataclasses
 import itertools
+from collections import ChainMap
 
 import numpy as np
 import torch
 
+from distgrow.catalog import build, factors
 from distgrow.catalog.topk import log_probabilities
+from distgrow.catalog.tree import Tree
+from distgrow.config import Settings
+from distgrow.data.batches import Batches
+from distgrow.data.histories import Histories
+from distgrow.data.preparing import Request, prepare
+from distgrow.data.synthetic import shop_log
 from distgrow.evaluation import metrics
+from distgrow.model.network import Network
 from distgrow.recommendation.ranking import Ranker
 from distgrow.training.step import Stepper
 from tests import tiny
 
+CATALOGS = (1000, [12]), (20_000, [12, 240]), (400_000, [12, 240, 4800])
 CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS, ["mail", "gloo"]))
 CASES += itertools.product(["rank 1", "rank 2", "nested"], ["consistent", "adaptive"], ["triton"])
+CASES += itertools.product(["rank 1", "nested"], ["consistent"], ["bf16"])
 
 
 def measure(run, team):
     """For every head and partition: gradients of one batch, then top-k and metrics after three steps."""
-    teams = {"mail": team, "gloo": dataclasses.replace(team, mail=None), "triton": team}
-    return {", ".join(case): _measure(*case, teams[case[2]]) for case in CASES}
+    teams = {"mail": team, "gloo": dataclasses.replace(team, mail=None), "triton": team, "bf16": team}
+    measured = {", ".join(case): _measure(*case, teams[case[2]]) for case in CASES}
+    return measured | {"catalog": _catalog(team), "traffic": [_traffic(team, *each) for each in CATALOGS]}
+
+
+def _catalog(team):
+    """In several lots, and with too many windows to keep."""
+    build.LOT_NUMBERS, factors.LEAST_WINDOWS, before = (
+        64 * 300,
+        2000,
+        (build.LOT_NUMBERS, factors.LEAST_WINDOWS),
+    )
+    data, pieces = prepare(Request(shop_log(1500, 2000))), {}
+    settings = Settings().updated({"model.dim": 8, "fading.rank": 300})
+    training = Histories(data.item, data.offsets[:-1], data.offsets[1:])
+    tree = build.build_catalog(training, len(data.items), settings, team, pieces.__setitem__)
+    build.LOT_NUMBERS, factors.LEAST_WINDOWS = before
+    sums = team.each(
+        lambda: {str(first): piece.float().abs().sum().item() for first, piece in pieces.items()}
+    )
+    return tree and {
+        "tree": {name: x.tolist() for name, x in tree.arrays().items()},
+        "start": dict(ChainMap(*sums)),
+    }
+
+
+def _traffic(team, items, levels):
+    """The bytes that all workers send for a target, besides the dense part's."""
+    labels = np.arange(items)[:, None] % np.array(levels)
+    settings = tiny.network("rank 2", {"model.head": "consistent"}).settings
+    stepper = Stepper(Network(settings, Tree.of(labels, np.ones(items), False), team), deepspeed=False)
+    events = np.random.default_rng(0).integers(0, items, 6000).astype(np.int32)
+    batch = Batches(Histories.packed(events, np.full(600, 10)), 6, 6000, 0).batch(0, team.rank, team.size)
+    before = team.meter.sent
+    stepper.step(batch, 1)
+    return team.sum(torch.tensor(team.meter.sent - before)).item() / batch.targets
 
 
 def _measure(partition, head, way, team):
     changes = tiny.HEADS[head] | {"train.kernels": "auto" if team.device.type == "cpu" else "torch"}
+    changes |= {"table.format": "bf16"} if way == "bf16" else {}
     network = tiny.network(partition, changes, team)
     stepper, batches = Stepper(network, deepspeed=team.size > 1), tiny.batches()
     unit = batches.batch(0).targets / team.size

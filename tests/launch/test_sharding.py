@@ -17,8 +17,8 @@ def measured(tmp_path_factory):
 
     @functools.cache
     def on(workers, device="cpu"):
-        with launched("tests.launch.sharded:measure", run, workers, device, None) as go:
-            return go()
+        with launched(run, workers, device, None) as launch:
+            return launch("tests.launch.sharded:measure")
 
     return on
 
@@ -40,6 +40,19 @@ def test_loss_gradients_top_k_and_metrics_do_not_depend_on_the_workers(measured,
     assert sum(many["rows"]) == one["rows"][0] > max(many["rows"])
 
 
+@pytest.mark.parametrize("workers", [2, 3])
+def test_workers_build_the_partition_that_one_process_builds(measured, workers):
+    many, one = measured(workers)["catalog"], measured(1)["catalog"]
+    assert (
+        many["tree"] == one["tree"] and many["start"] == pytest.approx(one["start"]) and len(one["start"]) > 5
+    )
+
+
+def test_traffic_for_a_target_does_not_grow_with_the_catalog_or_its_depth(measured):
+    small, *larger = measured(3)["traffic"]
+    assert small > 100 and larger == pytest.approx([small] * 2, rel=0.03)
+
+
 def test_the_cases_include_uneven_and_empty_shards(measured):
     assert sorted(measured(3)["rank 2, consistent, gloo"]["rows"]) == [0, 7, 16]
 
@@ -47,5 +60,5 @@ def test_the_cases_include_uneven_and_empty_shards(measured):
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_gpus_on_nccl_and_deepspeed_agree_with_one_cpu(measured):
-    for case, one in measured(1).items():
-        check_same(measured(2, "cuda")[case], one)
+    for case in map(", ".join, CASES):
+        check_same(measured(2, "cuda")[case], measured(1)[case])

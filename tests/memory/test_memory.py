@@ -15,10 +15,8 @@ from distgrow.catalog.tree import Tree
 from distgrow.config import Settings
 from distgrow.data.arrays import offsets_of
 from distgrow.data.histories import Histories
-from distgrow.memory import counting, shortlist
+from distgrow.memory import counting, shortlist, transitions
 from distgrow.memory.gate import INPUTS, Gate
-from distgrow.memory.mixture import Mixture
-from distgrow.memory.transitions import Transitions
 from distgrow.model.network import Network
 from distgrow.run import memory
 from distgrow.run.folder import Run
@@ -49,25 +47,25 @@ def mixed(changes, team=None):
     settings = defaults.resolve(Settings().updated({"model.dim": 12} | changes), training, ITEMS, None)
     tree = Tree.of(np.stack([leaves % 3, leaves], 1), np.bincount(training.item, minlength=ITEMS), False)
     network = Network(settings, tree, team or Team())
-    network.initialise(
-        torch.randn(200, 8, generator=torch.Generator().manual_seed(0))[: len(tree.item) + 3] / 4
-    )
-    return Mixture(
-        network, Transitions.count(network.table, training), tiny.mixture(tiny.network("rank 2", {})).gate
-    )
+    vectors = torch.randn(200, 8, generator=torch.Generator().manual_seed(0)) / 4
+    network.initialise(lambda low, high: [(low, vectors[low:high])])
+    return tiny.mixture(network, training)
 
 
 @given(seed=st.integers(0, 999))
 def test_an_item_keeps_its_strongest_neighbours_with_their_counts(seed):
-    training, wanted = log(seed), np.random.default_rng(seed).permutation(ITEMS)[:40].astype(np.int32)
-    counts, (sizes, entries) = (
-        dense_counts(training),
-        counting.strongest(counting.Occurrences.of(training, ITEMS), wanted),
+    training, wanted = log(seed), np.random.default_rng(seed).permutation(ITEMS)[:40]
+    tree = Tree.of(np.zeros((ITEMS, 1), int), np.bincount(training.item, minlength=ITEMS), False)
+    occurrences, counts = counting.Occurrences.of(training, tree.row, 0, ITEMS), dense_counts(training)
+    sizes, entries, late = counting.strongest(occurrences, wanted, tree)
+    last, real = training.latest(8)
+    np.testing.assert_allclose(
+        late, np.bincount(last.ravel(), (real * 0.5 ** np.arange(8)[::-1]).ravel(), ITEMS)[wanted]
     )
     for item, kept in zip(wanted, np.split(entries, offsets_of(sizes)[1:-1]), strict=True):
         strengths = counts[item] @ [1, 1, 0.5, 0.5]
         best = np.sort(strengths[strengths > 0])[::-1][: counting.NEIGHBOURS]
-        np.testing.assert_allclose(strengths[kept >> 32], best)
+        np.testing.assert_allclose(np.sort(strengths[kept >> 32])[::-1], best)
         decoded = np.exp((kept[:, None] >> 8 * np.arange(4) & 255) / counting.CODE_SCALE)
         np.testing.assert_allclose(decoded, 1 + counts[item, kept >> 32], rtol=0.03)
 
@@ -75,8 +73,8 @@ def test_an_item_keeps_its_strongest_neighbours_with_their_counts(seed):
 @pytest.mark.parametrize("keep_seen", [False, True])
 def test_the_shortlist_adds_the_items_that_the_counts_favour(keep_seen):
     mixture, histories, likeliest = mixed({}), log(1, 8), np.arange(8 * 32).reshape(8, 32) % ITEMS
-    transitions, tree = mixture.transitions, mixture.tree
-    items, evidence = shortlist.shortlist(transitions, histories, likeliest, keep_seen)
+    tree, (piece,) = mixture.tree, mixture.transitions.pieces
+    items, evidence = shortlist.shortlist(mixture.transitions, histories, likeliest, keep_seen)
     for user in range(8):
         history, strength, lately = (
             histories[user : user + 1].events()[::-1],
@@ -84,7 +82,7 @@ def test_the_shortlist_adds_the_items_that_the_counts_favour(keep_seen):
             np.zeros(ITEMS),
         )
         for age, row in enumerate(tree.row[history[:10]]):
-            kept = transitions.entries[transitions.offsets[row] : transitions.offsets[row + 1]]
+            kept = piece.entries[piece.offsets[row] : piece.offsets[row + 1]]
             counts = np.expm1((kept[:, None] >> 8 * np.arange(4) & 255) / counting.CODE_SCALE)
             strength[kept >> 32] += 5000 * 0.7**age * (counts @ [1, 1, 0.5, 0.5]) / (tree.count[row] + 2)
         np.add.at(lately, history, keep_seen * 1000 / (1 + np.arange(len(history))))
@@ -171,16 +169,15 @@ def test_the_mean_of_gates_takes_raw_inputs():
     torch.testing.assert_close(Gate.mean_of(gates, centre, spread)(inputs), wanted, atol=1e-3, rtol=1e-4)
 
 
-def test_a_memory_loads_on_any_number_of_workers(tmp_path):
-    whole, run = mixed({}), Run(tmp_path)
-    memory.save(run, whole, {})
-    parts = [
-        memory.load(run, Network(whole.network.settings, whole.tree, Team(rank=n, size=4))) for n in range(4)
-    ]
-    assert np.array_equal(
-        np.concatenate([part.transitions.entries for part in parts]), whole.transitions.entries
-    )
-    assert sum(len(part.transitions.offsets) - 1 for part in parts) == len(whole.tree.item)
+def test_a_memory_counted_in_many_pieces_and_passes_gives_the_same_lists(trained, tmp_path, monkeypatch):
+    run = shutil.copytree(trained, tmp_path / "run")
+    shutil.rmtree(run / "memory")
+    monkeypatch.setattr(transitions, "PIECE_ROWS", 41)
+    monkeypatch.setattr(transitions, "PASS_EVENTS", 5000)
+    monkeypatch.setattr(memory, "_RESIDENT_BYTES", 0)
+    found = distgrow.train(run / "data", run).recommend()
+    assert len(list(run.glob("memory/rows-*"))) == 8 and Run(run).remembered()["used"]
+    assert found == distgrow.load(trained).recommend()
 
 
 def chains(steps):

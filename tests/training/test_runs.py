@@ -10,7 +10,7 @@ import torch
 import distgrow
 from distgrow.config import Settings
 from distgrow.errors import Interrupted
-from distgrow.run import checkpoint
+from distgrow.run import tensors
 from distgrow.run.checkpoint import State, read_state
 from distgrow.run.folder import Run
 from distgrow.training import defaults, loop
@@ -84,15 +84,15 @@ def test_divergence_never_reaches_a_checkpoint(shop, tmp_path, monkeypatch):
 
 def test_a_checkpoint_that_fails_halfway_costs_nothing(shop, tmp_path, monkeypatch):
     expected = distgrow.train(shop, tmp_path / "run", SHORT).recommend([1])
-    write = checkpoint.write
+    write = tensors.write
 
-    def fill_up(path, tensors):
+    def fill_up(path, content):
         if path.name == "dense.safetensors":
-            raise OSError("No space left on device")
-        write(path, tensors)
+            raise distgrow.UserError("No space left on device")
+        return write(path, content)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoint, "write", fill_up)
+    with monkeypatch.context() as patch, pytest.raises(distgrow.UserError, match="No space"):
+        patch.setattr(tensors, "write", fill_up)
         distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": 45})
     assert distgrow.load(tmp_path / "run").recommend([1]) == expected
     distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": 45})

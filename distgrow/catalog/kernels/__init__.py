@@ -23,6 +23,7 @@ from distgrow.catalog.tree import Tree
 
 # Beyond this many rows for each query, the matrix units repay the padding that they need.
 NARROW = 1024
+DITHER = 0x9E37
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Shard:
-    weight: Tensor  # [rows, dim]
+    weight: Tensor  # [rows, dim], fp32 or bf16
     bias: Tensor  # [rows], fixed
     moment: Tensor  # [rows]
 
@@ -56,12 +57,16 @@ class RowStep:
     """row ← keep·row − lr·g/√(moment + floor), where g = unit·gradient and moment += mean(g²).
 
     In a step that is replayed, the numbers that change are tensors.
+
+    A bf16 row is rounded at random, and so without bias: the 16 bits that are cut off first get
+    `salt` + `DITHER`·(the number's place in the shard) added. `salt` must be drawn anew for each step.
     """
 
     lr: Any
     keep: Any
     unit: Any
     floor: float
+    salt: Any = 0
 
 
 class Kernels(Protocol):

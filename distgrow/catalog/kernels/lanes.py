@@ -16,6 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from distgrow.catalog.kernels import DITHER
+
 STRIDE = 16  # the lanes that `load` and `store` move in a flat array of floats
 
 
@@ -78,9 +80,14 @@ def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> 
     """A number in every lane. Lanes are returned as they are."""
     if isinstance(kind, Lanes):
         return value
-    blank = ir.Constant(context.get_value_type(lanes), None)
-    one = builder.insert_element(blank, context.cast(builder, value, kind, types.float32), ir.IntType(32)(0))
-    return builder.shuffle_vector(one, blank, _integers(32, lanes.count))
+    return _splat(builder, context.cast(builder, value, kind, types.float32), lanes.count)
+
+
+def _splat(builder: Any, value: Any, count: int) -> Any:
+    blank = ir.Constant(ir.VectorType(value.type, count), None)
+    return builder.shuffle_vector(
+        builder.insert_element(blank, value, ir.IntType(32)(0)), blank, _integers(32, count)
+    )
 
 
 def _intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,22 +109,54 @@ def load(typing: Any, array: Any, place: Any) -> Any:
     return Lanes(count)(array, types.intp), emit
 
 
+def _storing(context: Any, builder: Any, signature: Any, values: Any, carry: Callable[[Any], Any]) -> None:
+    """`carry` gives what is added to the bits of floats before they are cut to bf16."""
+    count, half = _layout(signature.args[0])
+    stored = _spread(context, builder, values[2], signature.args[2], Lanes(count))
+    if half:
+        bits = builder.bitcast(stored, _integers(32, count).type)
+        bits = builder.lshr(builder.add(bits, carry(bits)), _integers(32, count, 16))
+        stored = builder.trunc(bits, _integers(16, count).type)
+    builder.store(stored, _address(context, builder, signature, values), align=2)
+
+
 @_intrinsic
 def store(typing: Any, array: Any, place: Any, value: Any) -> Any:
-    """`value` may be a number, for every lane."""
-    count, half = _layout(array)
+    """`value` may be a number, for every lane. bf16 is rounded to nearest, ties to even."""
+    count = _layout(array)[0]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        stored = _spread(context, builder, values[2], value, Lanes(count))
-        if half:  # to nearest, ties to even
-            shift = _integers(32, count, 16)
-            bits = builder.bitcast(stored, shift.type)
-            odd = builder.and_(builder.lshr(bits, shift), _integers(32, count, 1))
-            bits = builder.add(builder.add(bits, odd), _integers(32, count, 0x7FFF))
-            stored = builder.trunc(builder.lshr(bits, shift), _integers(16, count).type)
-        builder.store(stored, _address(context, builder, signature, values), align=2)
+        def carry(bits: Any) -> Any:
+            odd = builder.and_(builder.lshr(bits, _integers(32, count, 16)), _integers(32, count, 1))
+            return builder.add(odd, _integers(32, count, 0x7FFF))
+
+        _storing(context, builder, signature, values, carry)
 
     return types.none(array, types.intp, value), emit
+
+
+@_intrinsic
+def store_dithered(typing: Any, array: Any, place: Any, value: Any, salt: Any) -> Any:
+    """bf16 is rounded as `RowStep` says."""
+    count = _layout(array)[0]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def carry(bits: Any) -> Any:
+            first = builder.add(builder.mul(values[1], values[1].type(count * DITHER)), values[3])
+            steps = ir.Constant(bits.type, [lane * DITHER & 0xFFFF for lane in range(count)])
+            every = _splat(builder, builder.trunc(first, ir.IntType(32)), count)
+            return builder.and_(builder.add(every, steps), _integers(32, count, 0xFFFF))
+
+        _storing(context, builder, signature, values, carry)
+
+    return types.none(array, types.intp, value, types.intp), emit
+
+
+def _hint(builder: Any, address: Any) -> None:
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(hint, [address, word(0), word(2), word(1)])
 
 
 @_intrinsic
@@ -125,14 +164,25 @@ def prefetch(typing: Any, array: Any, place: Any) -> Any:
     """Ask for a row to be brought into the cache. The place need not exist."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        word, pointer = ir.IntType(32), cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        row = builder.bitcast(_address(context, builder, signature, values), pointer)
+        row = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
         for line in range(0, array.dtype.size, 64):
-            builder.call(hint, [builder.gep(row, [word(line)]), word(0), word(2), word(1)])
+            _hint(builder, builder.gep(row, [ir.IntType(32)(line)]))
 
     return types.none(array, types.intp), emit
+
+
+@_intrinsic
+def prefetch_row(typing: Any, matrix: Any, place: Any) -> Any:
+    """The same for a plain matrix."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        held = context.make_array(matrix)(context, builder, values[0])
+        size = builder.extract_value(held.strides, 0)
+        row = builder.gep(builder.bitcast(held.data, cgutils.voidptr_t), [builder.mul(size, values[1])])
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (line, _):
+            _hint(builder, builder.gep(row, [line]))
+
+    return types.none(matrix, types.intp), emit
 
 
 @_intrinsic

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from distgrow.catalog.blocks import MASKED, Blocks
 from distgrow.catalog.kernels import Request, RowStep, Shard, Touched
-from distgrow.catalog.kernels.lanes import STRIDE, load, prefetch, rows_of, store, total, zeros
+from distgrow.catalog.kernels.lanes import (
+    STRIDE,
+    load,
+    prefetch,
+    rows_of,
+    store,
+    store_dithered,
+    total,
+    zeros,
+)
 from distgrow.catalog.kernels.vectors import (
     HELPER,
     INLINE,
@@ -35,7 +44,7 @@ def _inputs(shard: Shard, request: Request, blocks: Blocks) -> tuple[Any, ...]:
 
 
 def _rule(step: RowStep, dim: int) -> Array:
-    return np.array([step.lr * step.unit, step.keep, step.unit**2 / dim, step.floor], np.float32)
+    return np.array([step.lr * step.unit, step.keep, step.unit**2 / dim, step.floor, step.salt], np.float32)
 
 
 def score(shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tensor]:
@@ -54,6 +63,7 @@ def gradient(shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale:
 
 
 def update(weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, step: RowStep) -> None:
+    threads()
     _update(rows_of(weight), moment.numpy(), rows, rows_of(gradient), _rule(step, weight.shape[1]))
 
 
@@ -141,7 +151,8 @@ def _gradient(
 @numba.njit(**INLINE)
 def _update_row(weight: Array, moment: Array, row: int, g: Any, rule: Array) -> None:
     moment[row] += total(g * g) * rule[2]
-    store(weight, row, load(weight, row) * rule[1] - g * (rule[0] / np.sqrt(moment[row] + rule[3])))
+    new = load(weight, row) * rule[1] - g * (rule[0] / np.sqrt(moment[row] + rule[3]))
+    store_dithered(weight, row, new, np.int64(rule[4]))
 
 
 @numba.njit(parallel=True, **KERNEL)

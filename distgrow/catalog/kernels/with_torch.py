@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from distgrow.catalog.blocks import MASKED, Blocks, Tile, tiles
-from distgrow.catalog.kernels import Request, RowStep, Shard
+from distgrow.catalog.kernels import DITHER, Request, RowStep, Shard
 from distgrow.catalog.team import upload
 from distgrow.data.arrays import offsets_of, ranges
 
@@ -22,7 +22,7 @@ def _logits(shard: Shard, request: Request, tile: Tile) -> tuple[Tensor, Tensor,
 
 
 def score(shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tensor]:
-    mean = shard.weight.new_zeros(request.queries.shape)
+    mean = shard.bias.new_zeros(request.queries.shape)
     lse = mean.new_full((len(mean),), MASKED)
     for tile in tiles(blocks, mean.device, mean.shape[1]):
         logits, _, rows = _logits(shard, request, tile)
@@ -36,7 +36,7 @@ def score(shard: Shard, request: Request, blocks: Blocks) -> tuple[Tensor, Tenso
 
 def gradient(shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale: Tensor) -> Tensor:
     slots = offsets_of(blocks.size)
-    result = shard.weight.new_zeros(slots[-1], shard.weight.shape[1])
+    result = shard.bias.new_zeros(slots[-1], shard.weight.shape[1])
     for tile in tiles(blocks, result.device, result.shape[1]):
         logits, queries, _ = _logits(shard, request, tile)
         places = tile.up(tile.queries)
@@ -52,6 +52,9 @@ def update(weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, s
     moments = moment[places] + (torch.linalg.vector_norm(gradient, dim=1) * step.unit) ** 2 / weight.shape[1]
     moment.index_copy_(0, places, moments)
     rate = step.lr * step.unit * (moments + step.floor).rsqrt()
-    weight.index_copy_(
-        0, places, weight.index_select(0, places).mul_(step.keep).addcmul_(gradient, -rate[:, None])
-    )
+    new = weight.index_select(0, places).float().mul_(step.keep).addcmul_(gradient, -rate[:, None])
+    if weight.dtype == torch.bfloat16:
+        place = places[:, None] * new.shape[1] + torch.arange(new.shape[1], device=new.device)
+        bits = new.view(torch.int32) + (place * DITHER + int(step.salt) & 0xFFFF).int()
+        new = torch.where(new.isnan(), new, (bits & -0x10000).view(torch.float32)).bfloat16()
+    weight.index_copy_(0, places, new)

@@ -11,14 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from distgrow.catalog.blocks import MASKED
-from distgrow.catalog.kernels import RowStep, Shard
+from distgrow.catalog.kernels import DITHER, RowStep, Shard
 
 # A cluster meets few queries in a step, and 16 is the least for `tl.dot`.
 SCORING = {"QUERIES": 16, "ROWS": 16}
 DESCENDING = {"QUERIES": 16, "ROWS": 32}
 _WARP_SHARE = 2048  # numbers of a tile of rows; more would not stay in a warp's registers
 _UPDATED_ROWS = 32
-_MASKED = tl.constexpr(MASKED)
+_MASKED, _DITHER = tl.constexpr(MASKED), tl.constexpr(DITHER)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _fitted(tiling: dict[str, int], dim: int) -> dict[str, int]:
 
 
 def score(shard: Shard, queries: Tensor, skip: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    mean, lse = shard.weight.new_empty(queries.shape), shard.weight.new_empty(len(queries))
+    mean, lse = shard.bias.new_empty(queries.shape), shard.bias.new_empty(len(queries))
     score_kernel[(len(plan.scoring),)](
         shard.weight, shard.bias, queries, skip, plan.order, plan.scoring, lse, mean,
         **_fitted(SCORING, mean.shape[1]),
@@ -105,7 +105,7 @@ def log_softmaxes(
     shard: Shard, queries: Tensor, query: Tensor, start: Tensor, first: Tensor, base: Tensor
 ) -> Tensor:
     """For ranking, in fp32. Pair p's rows from `start[p]` fill the places `first[p]:first[p + 1]`."""
-    values = shard.weight.new_empty(int(first[-1]))
+    values = shard.bias.new_empty(int(first[-1]))
     if len(query):
         log_softmax_kernel[(len(query),)](
             shard.weight, shard.bias, queries, query, start, first, base, values,
@@ -115,7 +115,7 @@ def log_softmaxes(
 
 
 def rule_of(step: RowStep, device: torch.device) -> Tensor:
-    numbers = step.lr, step.keep, step.unit, step.floor
+    numbers = step.lr, step.keep, step.unit, step.floor, step.salt
     return torch.stack(
         [x if isinstance(x, Tensor) else torch.full((), float(x), device=device) for x in numbers]
     )
@@ -192,7 +192,13 @@ def _update(
     tl.store(moment + row, moments, real)
     tl.store(slots + row, -1, real)
     address, mask = _vectors(weight, row, real, DIM, PADDED)
-    tl.store(address, keep * e - (lr * unit * tl.rsqrt(moments + floor))[:, None] * gradient, mask)
+    new = keep * e.to(tl.float32) - (lr * unit * tl.rsqrt(moments + floor))[:, None] * gradient
+    if weight.dtype.element_ty == tl.bfloat16:
+        place = row[:, None].to(tl.int64) * DIM + tl.arange(0, PADDED)[None, :]
+        carry = ((place * _DITHER + tl.load(rule + 4).to(tl.int64)) & 0xFFFF).to(tl.int32)
+        bits = (new.to(tl.int32, bitcast=True) + tl.where(new == new, carry, 0)) >> 16
+        new = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(address, new, mask)
 
 
 @triton.jit
@@ -261,7 +267,9 @@ def log_softmax_kernel(
     peak, total = tl.full((ROWS,), _MASKED, tl.float32), tl.zeros((ROWS,), tl.float32)
     for done in range(0, size, ROWS):
         column = done + tl.arange(0, ROWS)
-        logits = tl.sum(_load(weight, start + column, column < size, DIM, PADDED) * q[None, :], 1)
+        logits = tl.sum(
+            _load(weight, start + column, column < size, DIM, PADDED).to(tl.float32) * q[None, :], 1
+        )
         logits += tl.load(bias + start + column, column < size, other=_MASKED)
         tl.store(values + first + column, logits, column < size)
         higher = tl.maximum(peak, logits)

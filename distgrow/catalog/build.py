@@ -1,0 +1,120 @@
+"""From a log to the tree and the vectors that its rows start from, a lot of items at a time.
+
+First every item gets a top cluster. Then each top cluster is partitioned on its own, by one worker. So a
+process holds the vectors of one lot, or of one top cluster if that is more.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgrow.catalog import partition
+from distgrow.catalog.balance import balanced_order
+from distgrow.catalog.factors import LOT_NUMBERS, Walk, event_counts
+from distgrow.catalog.start import starting_vectors
+from distgrow.catalog.team import Team
+from distgrow.catalog.tree import Tree, level_sizes
+from distgrow.config import Settings, chosen
+from distgrow.data.arrays import offsets_of, owners, runs_within, stretches
+from distgrow.data.histories import Histories
+from distgrow.fading.weights import has_negative
+
+
+def width_of(settings: Settings) -> int:
+    return max(64, chosen(settings.model.dim))
+
+
+def build_catalog(
+    training: Histories, items: int, settings: Settings, team: Team, keep: Callable[[int, Tensor], None]
+) -> Tree | None:
+    """Every worker calls this, and the first gets the tree.
+
+    `keep` is handed starting vectors and the number of their first row. The top clusters follow the last row.
+    """
+    counts = event_counts(training, items, team)
+    parts = _Builder(
+        Walk(training, counts, width_of(settings), settings.seed, team), counts, settings, team
+    ).go(keep)
+    if team.rank:
+        return None
+    arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    return Tree(**arrays | {"start": np.append(arrays["start"], len(arrays["item"]))})
+
+
+class _Builder:
+    def __init__(self, walk: Walk, counts: np.ndarray, settings: Settings, team: Team) -> None:
+        self.walk, self.counts, self.settings, self.team = walk, counts, settings, team
+        self.lot, self.gpu = LOT_NUMBERS // width_of(settings), settings.train.device != "cpu"
+        self.negative = settings.model.head == "ratio" and has_negative(settings.fading)
+        self.levels = level_sizes(chosen(settings.fading.rank))
+
+    def clustered(self, vectors: np.ndarray) -> np.ndarray:
+        if self.settings.fading.partition == "random":
+            return np.random.default_rng(self.settings.seed).permutation(vectors)
+        return vectors
+
+    def top_clusters(self) -> np.ndarray:
+        """Of each item. A lot takes every n-th item, so each is a fair sample and can be balanced alone."""
+        items, tops = len(self.counts), self.levels[0]
+        lots, top = min(-(-items // self.lot), items // tops), np.zeros(items, np.uint8)
+        centroids = np.zeros((tops, width_of(self.settings)), np.float32)
+        for number, members, vectors in self.walk.lots(
+            self.walk.items % lots, lots, lambda n: np.arange(n, items, lots)
+        ):
+            vectors, mass = self.clustered(vectors), partition.mass_of(self.counts[members])
+            if number == 0:
+                centroids = partition.centroids_of(vectors, mass, tops, self.settings.seed, self.gpu)
+            if number < self.team.size:
+                centroids = self.team.gather(torch.from_numpy(centroids))[0].numpy()
+            if len(members):
+                top[members] = partition.assign(vectors, mass, centroids)
+        return self.team.sum(torch.from_numpy(top)).numpy()
+
+    def ordered(self, top: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Number the top clusters anew, in place. Returns their items, and their clusters at each level."""
+        tops, depth, totals = self.levels[0], len(self.levels), np.zeros((3, self.levels[0]))
+        for some in stretches(len(top)):
+            weights = None, self.counts[some], partition.mass_of(self.counts[some])
+            totals += [np.bincount(top[some], each, tops) for each in weights]
+        order = balanced_order(totals[:2].T)
+        top[:], sizes = np.argsort(order).astype(np.uint8)[top], totals[0, order].astype(np.int64)
+        leaves = partition.apportion(self.levels[-1], totals[2, order], sizes)
+        return sizes, np.round(leaves[:, None] ** np.linspace(0, 1, depth)).astype(np.int64)
+
+    def go(self, keep: Callable[[int, Tensor], None]) -> dict[str, list[np.ndarray]]:
+        """On the first worker, the tree's arrays in parts."""
+        team, top = self.team, self.top_clusters()
+        sizes, clusters = self.ordered(top)
+        first_row = offsets_of(sizes + clusters[:, 1:].sum(1) + self.negative * clusters[:, -1])
+        lots, means = runs_within(sizes, self.lot), torch.zeros(len(sizes), width_of(self.settings))
+        lot_of = owners(np.array([lot.stop - lot.start for lot in lots])).astype(np.uint8)[top]
+        parts: dict[str, list[np.ndarray]] = {field.name: [] for field in fields(Tree)}
+        for number, members, vectors in self.walk.lots(
+            lot_of[self.walk.items], len(lots), lambda n: np.flatnonzero(lot_of == n)
+        ):
+            trees, starts, labels = [], [], top[members]
+            for each in range(len(sizes))[lots[number]] if len(members) else ():
+                own = np.flatnonzero(labels == each)
+                tree, start = self.subtree(members[own], vectors[own], clusters[each])
+                trees.append(tree.moved(each, first_row[each]))
+                starts.append(start[:-1])
+                means[each] = start[-1]
+            if starts:
+                keep(int(first_row[lots[number].start]), torch.cat(starts))
+            for name, gathered in parts.items():
+                mine = [getattr(tree, name) for tree in trees]
+                gathered.append(team.to_first(np.concatenate([np.empty(0, Tree.KINDS[name]), *mine])))
+        means = team.sum(means)
+        if team.rank == 0:
+            keep(int(first_row[-1]), means.half())
+        return parts
+
+    def subtree(self, items: np.ndarray, vectors: np.ndarray, clusters: np.ndarray) -> tuple[Tree, Tensor]:
+        counts = self.counts[items]
+        labels = partition.partition(self.clustered(vectors), counts, clusters, self.settings.seed, self.gpu)
+        tree = Tree.of(labels, counts, self.negative)
+        named = np.where(tree.item >= 0, items[tree.item], -1).astype(np.int32)
+        return replace(tree, item=named), starting_vectors(tree, vectors)

@@ -1,0 +1,73 @@
+"""One attempt at a job, on Ray Train."""
+
+import os
+import signal
+import uuid
+from typing import Any
+
+from ray.train import BackendConfig, RunConfig, ScalingConfig, WorkerGroupError
+from ray.train.backend import Backend
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from distgrow.errors import Stalled, UserError, WorkerError
+from distgrow.launch import worker
+from distgrow.launch.job import Cluster, Job
+from distgrow.launch.resources import last_line
+from distgrow.messages import logger
+
+
+def _heed_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: worker.TERMINATED.set())
+
+
+class _Workers(Backend):
+    share_cuda_visible_devices = True  # NCCL goes straight from GPU to GPU only if it sees both
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(_heed_sigterm)  # here it runs on a worker's main thread, as it must
+
+
+class _OwnProcessGroup(BackendConfig):
+    """The workers form their own process group: Ray's torch backend would listen on every interface."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Workers
+
+
+def fit(cluster: Cluster, job: Job, cpus: float | None = None) -> Any:
+    """The first worker's result. Each worker reserves `cpus`, by default one for each of its threads."""
+    crew = job.crew
+    count: Any = crew.most if crew.least == crew.most else (crew.least, crew.most)
+    trainer = DataParallelTrainer(
+        lambda: worker.work(cluster, job),
+        backend_config=_OwnProcessGroup(),
+        scaling_config=ScalingConfig(
+            num_workers=count,
+            use_gpu=crew.device == "cuda",
+            resources_per_worker={"CPU": cpus or (crew.threads if cluster.address else 1)},
+        ),
+        # Checkpoints are the run's own business. A name used before would have Ray resume by itself.
+        run_config=RunConfig(name=uuid.uuid4().hex, storage_path=os.path.join(cluster.scratch, "train")),
+    )
+    try:
+        result, warnings = trainer.fit().return_value  # type: ignore[attr-defined]
+    except WorkerGroupError as error:
+        raise _cause(error.worker_failures) from error
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return result
+
+
+def _cause(failures: dict[int, Exception]) -> Exception:
+    """One worker's end makes the others fail too."""
+    errors = {rank: getattr(error, "_base_exc", error) for rank, error in failures.items()}
+    for error in errors.values():
+        if isinstance(error, UserError):
+            return error
+    for error in errors.values():
+        if isinstance(error, Stalled):
+            return WorkerError(str(error))
+    rank, error = next(iter(errors.items()))
+    died = "HealthCheck" in type(error).__name__
+    return WorkerError(f"Worker {rank} died." if died else f"Worker {rank} failed: {last_line(error)}")

@@ -1,0 +1,165 @@
+"""Files in object storage, such as `s3://` and `gs://`, through pyarrow."""
+
+from __future__ import annotations
+
+import fcntl
+import fnmatch
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+import pyarrow as pa
+import pyarrow.fs
+import tenacity
+
+from distgrow.errors import UserError
+
+T = TypeVar("T")
+_BLOCK = 16 << 20
+_PASSING = "NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|SERVICE_UNAVAILABLE|UNKNOWN|UNAVAILABLE|curlCode"
+
+
+def _patiently(call: Callable[..., T], *arguments: Any) -> T:
+    """Sit out an outage."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_message(match=f"(?s).*({_PASSING})"),
+        stop=tenacity.stop_after_delay(float(os.environ.get("DISTGROW_OUTAGE_SECONDS", 120))),
+        wait=tenacity.wait_exponential(0.2, max=5),
+        reraise=True,
+    )
+    return retrying(call, *arguments)
+
+
+def without_secrets(uri: str) -> str:
+    """A URI may carry credentials before its bucket, and options after its path."""
+    scheme, _, rest = uri.partition("://")
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+
+
+@functools.cache
+def _opened(uri: str) -> tuple[pyarrow.fs.FileSystem, PurePosixPath]:
+    try:
+        filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
+    except (OSError, pa.ArrowException) as error:
+        shown = without_secrets(uri)
+        raise UserError(f"Cannot open {shown}: {str(error).replace(uri, shown)}") from None
+    return filesystem, PurePosixPath(path)
+
+
+@dataclass(frozen=True, order=True, repr=False)
+class Remote:
+    """The part of `Path`'s interface that distgrow uses. An object appears whole or not at all."""
+
+    root: str  # a URI, as the user gave it
+    below: PurePosixPath = PurePosixPath()  # noqa: RUF009
+
+    def __truediv__(self, name: str) -> Remote:
+        return Remote(self.root, self.below / name)
+
+    def __repr__(self) -> str:
+        return "/".join([without_secrets(self.root).rstrip("/"), *self.below.parts])
+
+    @property
+    def uri(self) -> str:
+        url = urlsplit(self.root)
+        return url._replace(path="/".join([url.path.rstrip("/"), *map(quote, self.below.parts)])).geturl()
+
+    @property
+    def filesystem(self) -> pyarrow.fs.FileSystem:
+        return _opened(self.root)[0]
+
+    @property
+    def key(self) -> str:
+        return str(_opened(self.root)[1] / self.below)
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.key).name
+
+    def _info(self) -> pyarrow.fs.FileInfo:
+        return _patiently(self.filesystem.get_file_info, self.key)
+
+    def exists(self) -> bool:
+        return bool(self._info().type != pyarrow.fs.FileType.NotFound)
+
+    def is_file(self) -> bool:
+        return bool(self._info().is_file)
+
+    def is_dir(self) -> bool:
+        return bool(self._info().type == pyarrow.fs.FileType.Directory)
+
+    def iterdir(self) -> Iterator[Remote]:
+        inside = pyarrow.fs.FileSelector(self.key, allow_not_found=True)
+        return (self / entry.base_name for entry in _patiently(self.filesystem.get_file_info, inside))
+
+    def glob(self, pattern: str) -> Iterator[Remote]:
+        return (entry for entry in self.iterdir() if fnmatch.fnmatch(entry.name, pattern))
+
+    def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
+        """A folder exists once it has an object."""
+
+    def read_bytes(self, start: int = 0, size: int | None = None) -> bytes:
+        def read() -> bytes:
+            with self.filesystem.open_input_file(self.key) as file:
+                file.seek(start)
+                return bytes(file.read(size))
+
+        return _patiently(read)
+
+    def write_bytes(self, content: bytes) -> None:
+        def write() -> None:
+            with self.filesystem.open_output_stream(self.key, compression=None) as file:
+                file.write(content)
+
+        _patiently(write)
+
+    def touch(self) -> None:
+        self.write_bytes(b"")
+
+    def upload(self, source: Path) -> None:
+        """A file, or a flat folder, whose JSON files go last: they say that the rest is there."""
+        if source.is_dir():
+            for inner in sorted(source.iterdir(), key=lambda inner: inner.suffix == ".json"):
+                (self / inner.name).upload(inner)
+            return
+        copy = functools.partial(pyarrow.fs.copy_files, destination_filesystem=self.filesystem)
+        _patiently(copy, str(source), self.key)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            _patiently(self.filesystem.delete_dir if self.is_dir() else self.filesystem.delete_file, self.key)
+
+    @contextmanager
+    def fetched(self) -> Iterator[Path]:
+        """A local copy, which is gone once nothing maps it. Processes that ask together share one."""
+        info = self._info()
+        if not info.is_file:
+            raise FileNotFoundError("there is no such object")
+        version = hashlib.sha256(f"{os.getuid()} {self.uri} {info.size} {info.mtime_ns}".encode()).hexdigest()
+        shared = Path(tempfile.gettempdir(), f"distgrow-{version}")
+        with open(os.open(shared, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as copy:
+
+            def download() -> None:
+                copy.seek(0)
+                with self.filesystem.open_input_stream(self.key, compression=None) as source:
+                    shutil.copyfileobj(source, copy, _BLOCK)
+                copy.flush()
+
+            if os.fstat(copy.fileno()).st_uid != os.getuid():
+                raise PermissionError(f"{shared} belongs to another user")
+            fcntl.flock(copy, fcntl.LOCK_EX)
+            try:
+                if os.fstat(copy.fileno()).st_size != info.size:
+                    _patiently(download)
+            finally:
+                shared.unlink(missing_ok=True)
+                fcntl.flock(copy, fcntl.LOCK_UN)
+            yield Path(f"/dev/fd/{copy.fileno()}")

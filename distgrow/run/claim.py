@@ -1,0 +1,96 @@
+"""One writer at a time in a folder. A claim dies with its process."""
+
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import filelock
+
+from distgrow import files
+from distgrow.errors import UserError
+from distgrow.files import Location
+from distgrow.remote import Remote
+
+NAMES = LOCK, CLAIMS = ".lock", ".claims"
+BEAT, SILENCE = 1.0, 8.0  # seconds
+
+
+@contextmanager
+def claimed(folder: Location) -> Iterator[str]:
+    """Yields a token for `check`."""
+    token, taken = uuid.uuid4().hex, UserError(f"Another distgrow is training in {folder}.")
+    mine = folder / CLAIMS / token
+    if isinstance(mine, Remote):
+        with _beating(mine):
+            if _anyone_else_beats(folder, mine):
+                raise taken
+            yield token
+        return
+    mine.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(mine.parents[1] / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise taken from None
+    with held:
+        for dead in mine.parent.iterdir():
+            dead.unlink()
+        mine.touch()
+        try:
+            yield token
+        finally:
+            mine.unlink(missing_ok=True)
+
+
+def check(folder: Location, token: str | None) -> None:
+    """Workers on other nodes outlive a killed command for a moment. They must not write over its heir."""
+    if token is not None and not (folder / CLAIMS / token).exists():
+        raise UserError(f"Another distgrow has taken over {folder}.")
+
+
+@contextmanager
+def _beating(mine: Remote) -> Iterator[None]:
+    """Object storage has no locks, so a claim is an object whose content keeps changing."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(BEAT):
+            with suppress(OSError):
+                if not mine.exists():  # it was given up for dead
+                    return
+                mine.write_bytes(uuid.uuid4().bytes)
+
+    try:
+        mine.touch()
+    except OSError as error:
+        raise UserError(f"Cannot write {mine}: {error}") from error
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        done.set()
+        heart.join()
+        with suppress(OSError):
+            mine.remove()
+
+
+def _anyone_else_beats(folder: Location, mine: Location) -> bool:
+    """Contents are compared, never clocks, which differ between machines."""
+
+    def others() -> dict[Location, bytes]:
+        found = {}
+        for claim in set(files.entries(folder / CLAIMS)) - {mine}:
+            with suppress(FileNotFoundError):
+                found[claim] = claim.read_bytes()
+        return found
+
+    before, deadline = others(), time.monotonic() + SILENCE
+    while before and time.monotonic() < deadline:
+        time.sleep(BEAT / 2)
+        if any(before.get(claim, content) != content for claim, content in others().items()):
+            return True
+    for dead in before:
+        files.remove(dead)
+    return False

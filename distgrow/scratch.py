@@ -1,0 +1,58 @@
+"""A process's memory: arrays that may outgrow it, and what the allocator does with freed pages."""
+
+import ctypes
+import gc
+import mmap
+import os
+import platform
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distgrow.errors import UserError
+
+IN_MEMORY = 256 << 20  # bytes
+
+
+def mapped_array(length: int, kind: Any, reserved: bool = False) -> np.ndarray:
+    """Zeros in a file of `TMPDIR` that has no name. The system keeps in memory what there is room for."""
+    with tempfile.TemporaryFile() as file:
+        size = file.truncate(max(1, length * np.dtype(kind).itemsize))
+        if reserved:  # or a full disk would end the process at some later write
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                raise UserError(
+                    f"Cannot put {size:,} bytes in {tempfile.gettempdir()}: {error}. Set TMPDIR."
+                ) from error
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), kind, length)
+
+
+def large_array(length: int, kind: Any) -> np.ndarray:
+    return (mapped_array if length * np.dtype(kind).itemsize > IN_MEMORY else np.zeros)(length, kind)
+
+
+def reuse_memory() -> None:
+    """Have glibc keep freed tensors' pages. Otherwise every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def release_memory() -> None:
+    """Between stages, whose needs would otherwise add up."""
+    gc.collect(1)
+    pa.default_memory_pool().release_unused()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has had, with the pages of mapped files."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10

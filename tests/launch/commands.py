@@ -1,0 +1,47 @@
+"""What the tests that start real processes share."""
+
+import os
+import sys
+
+from distgrow.run import tensors
+from distgrow.run.checkpoint import read_state
+from distgrow.run.folder import Run
+
+DISTGROW = [sys.executable, "-m", "distgrow"]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+STEPS = 240
+LONG = [
+    f"--set={pair}"
+    for pair in (
+        f"train.max_steps={STEPS}",
+        "train.epochs=99",
+        "train.patience=0",
+        "train.checkpoint_seconds=0",
+    )
+]
+
+
+def s3_environment(host):
+    """Explicit credentials, region and endpoint, so that no client looks for them elsewhere."""
+    return {
+        "MINIO_ROOT_USER": "tester",
+        "MINIO_ROOT_PASSWORD": "not-a-real-secret",
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "AWS_ACCESS_KEY_ID": "tester",
+        "AWS_SECRET_ACCESS_KEY": "not-a-real-secret",
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": f"http://{host}:9000",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def weights(path):
+    """Every tensor of a run's latest checkpoint: the table, the dense part and both optimizers."""
+    folder = path / "checkpoints" / f"step-{read_state(Run(path)).step:09d}"
+    return {file.name: dict(tensors.Mapped(file)) for file in folder.glob("*.safetensors")}
+
+
+def events(path, kind):
+    return [event for event in Run(path).journal.read()[0] if event["event"] == kind]
