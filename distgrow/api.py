@@ -1,8 +1,10 @@
 """The verbs, for Python. The command line calls the same ones."""
 
+import math
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +16,19 @@ from distgrow.errors import UserError
 from distgrow.files import Named
 from distgrow.launch.connection import cluster_address, ray_driver
 from distgrow.launch.job import Workers, worker_range
+from distgrow.tuning.space import read_space
+from distgrow.tuning.sweep import Sweep, winner
 
 if TYPE_CHECKING:  # torch is imported only once the input has been found good
     from distgrow.recommendation.model import Model
+
+
+TRIALS = 16  # of a sweep that is given no budget
+
+
+def _read(log: Log, out: files.Location, reading: dict[str, Any]) -> prepared.Prepared:
+    request, workshop = preparing.Request(log, **reading), preparing.Workshop(files.scratch_near(out))
+    return preparing.announced(preparing.prepare(request, workshop))
 
 
 def prepare(log: Log, out: Named, *, address: str | None = None, **reading: Any) -> dict[str, Any]:
@@ -72,17 +84,61 @@ def fit(
     changes, folder = asked_for(config, settings), files.locate(out)
     worker_range(workers)
     # In a list, so that `fit_run` holds the only reference and can let a large log go.
-    data = [
-        preparing.announced(
-            preparing.prepare(
-                preparing.Request(log, **reading), preparing.Workshop(files.scratch_near(folder))
-            )
-        )
-    ]
+    data = [_read(log, folder, reading)]
 
     from distgrow.launch.training import fit_run
 
     return fit_run(folder, data.pop(), changes, workers, address)
+
+
+def tune(
+    log: Log,
+    out: Named,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    space: Named | Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    search: str = "optuna",
+    pruning: bool = True,
+    config: Named | None = None,
+    workers: Workers = None,
+    address: str | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Sweep settings, or resume the sweep in `out`. Returns its `trials`, the `best`, and that one's `test`.
+
+    `space` is `"paper"`, a YAML file or its content. `workers` is for each trial. `log` may be a trained
+    run, whose weights the first trial then takes. The rest is as for `train`.
+    """
+    changes, folder, given = (
+        asked_for(config, settings),
+        files.locate(out),
+        read_space(space) if space else None,
+    )
+    worker_range(workers)
+    if search not in ("optuna", "random", "grid"):
+        raise UserError(f"--search must be optuna, random or grid, not {search!r}.")
+    if (trials is not None and trials < 1) or (seconds is not None and not seconds > 0):
+        raise UserError("--trials and --time must be above zero.")
+    budget = trials or (math.inf if seconds or search == "grid" else TRIALS)
+
+    from distgrow.launch.sweeping import Search, run_sweep
+    from distgrow.run.folder import Run
+
+    only = reader.parts(log)[0] if len(reader.parts(log)) == 1 else None
+    trained = Run(files.locate(only)) if reader.is_named(only) else None  # type: ignore[arg-type]
+    trained = trained if trained and trained.manifest.is_file() else None
+    data, sweep = _read(trained.data_folder if trained else log, folder, reading), Sweep(folder)
+    how = Search(given, search, pruning, budget, seconds or math.inf)
+    found = run_sweep(sweep, data, trained, changes, how, workers, address)
+    metrics, best = Run(sweep.best).metrics, winner(found)
+    test = (
+        files.read_json(metrics)
+        if metrics.exists()
+        else evaluate(sweep.best, workers=workers or 1, address=address)
+    )
+    return {"trials": list(map(asdict, found)), "best": best and asdict(best), "test": test}
 
 
 def plan(

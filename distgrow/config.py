@@ -141,7 +141,7 @@ class Settings:
         """A copy with `changes`, nested or dotted, each checked against its declaration."""
         result = self
         for key, given in flatten(changes):
-            value = _parse(key, given)
+            value = parse(key, given)
             group, _, name = key.rpartition(".")
             if group:
                 name, value = group, replace(getattr(result, group), **{name: value})
@@ -173,7 +173,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _parse(key: str, value: Any) -> Any:
+def parse(key: str, value: Any) -> Any:
     if key not in DECLARED:
         same_ending = [known for known in DECLARED if known.endswith(f".{key.rpartition('.')[2]}")]
         nearest = difflib.get_close_matches(key, same_ending or DECLARED, n=1, cutoff=0)[0]
@@ -201,6 +201,10 @@ def _parse(key: str, value: Any) -> Any:
 
 def read_settings(path: files.Named) -> dict[str, Any]:
     """The dotted settings of a YAML file."""
+    return dict(flatten(read_yaml(path)))
+
+
+def read_yaml(path: files.Named) -> dict[str, Any]:
     import yaml
 
     path = files.locate(path)
@@ -210,7 +214,7 @@ def read_settings(path: files.Named) -> dict[str, Any]:
         raise UserError(f"Cannot read the settings in {path}: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold `key: value` settings.")
-    return dict(flatten(content))
+    return content
 
 
 def asked_for(config: files.Named | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -177,3 +177,14 @@ def print_plan(plan: dict[str, Any]) -> None:
     for name, size in rows.items():
         print(f"  {name:<42}{amount(size):>10}")
     print(f"The run folder takes up to {amount(plan['storage'])}.")
+
+
+def print_sweep(sweep: dict[str, Any]) -> None:
+    trials, best = sweep["trials"], sweep["best"]
+    counts = Counter(trial["status"] for trial in trials)
+    print(f"Trials: {', '.join(f'{n} {status}' for status, n in counts.items())}. trials.csv lists them.")
+    first = f" (the first: {trials[0]['score']:.4f})" if best["number"] and trials[0]["score"] else ""
+    print(f"The best is trial {best['number']}, with validation NDCG@10 {best['score']:.4f}{first}:")
+    for key, value in best["settings"].items():
+        print(f"  {key}: {value:.4g}" if isinstance(value, float) else f"  {key}: {value}")
+    print_report(sweep["test"])

@@ -30,11 +30,6 @@ def locate(name: Named) -> Location:
     return Remote(text) if "://" in text else Path(text).expanduser()
 
 
-def address(location: Location) -> str:
-    """What `locate` takes in another process. Unlike `str`, it may hold credentials."""
-    return location.uri if isinstance(location, Remote) else str(location.absolute())
-
-
 def fetched(location: Location) -> AbstractContextManager[Path]:
     """A local path to open or map within the block. A map outlives the block."""
     return location.fetched() if isinstance(location, Remote) else nullcontext(location)
@@ -122,14 +117,14 @@ def remove(location: Location) -> None:
 
 
 def copy(source: Location, target: Location) -> None:
-    """A file or a folder. Files that are written by `atomic` never change, so local ones are only linked."""
+    """A file or a folder. What `atomic` has written never changes, so locally it is only linked."""
     if source.is_dir():
         for entry in sorted(entries(source), key=lambda entry: entry.name.endswith(".json")):
             copy(entry, target / entry.name)
         return
     with fetched(source) as path, atomic(target) as draft:
         try:
-            os.link(path, draft, follow_symlinks=False) if path is source else shutil.copyfile(path, draft)
+            (os.link if path is source and path.suffix != ".jsonl" else shutil.copyfile)(path, draft)
         except OSError:  # another file system, or one without links
             shutil.copyfile(path, draft)
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.fs
@@ -46,11 +46,12 @@ def without_secrets(uri: str) -> str:
 
 @functools.cache
 def _opened(uri: str) -> tuple[pyarrow.fs.FileSystem, PurePosixPath]:
+    escaped = quote(uri, safe="%/:?&=@+,;[]")  # people write keys with spaces and accents as they are
     try:
-        filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
+        filesystem, path = pyarrow.fs.FileSystem.from_uri(escaped)
     except (OSError, pa.ArrowException) as error:
         shown = without_secrets(uri)
-        raise UserError(f"Cannot open {shown}: {str(error).replace(uri, shown)}") from None
+        raise UserError(f"Cannot open {shown}: {str(error).replace(escaped, shown)}") from None
     return filesystem, PurePosixPath(path)
 
 
@@ -66,11 +67,6 @@ class Remote:
 
     def __repr__(self) -> str:
         return "/".join([without_secrets(self.root).rstrip("/"), *self.below.parts])
-
-    @property
-    def uri(self) -> str:
-        url = urlsplit(self.root)
-        return url._replace(path="/".join([url.path.rstrip("/"), *map(quote, self.below.parts)])).geturl()
 
     @property
     def filesystem(self) -> pyarrow.fs.FileSystem:
@@ -143,7 +139,9 @@ class Remote:
         info = self._info()
         if not info.is_file:
             raise FileNotFoundError("there is no such object")
-        version = hashlib.sha256(f"{os.getuid()} {self.uri} {info.size} {info.mtime_ns}".encode()).hexdigest()
+        version = hashlib.sha256(
+            f"{os.getuid()} {self.root} {self.below} {info.size} {info.mtime_ns}".encode()
+        ).hexdigest()
         shared = Path(tempfile.gettempdir(), f"distgrow-{version}")
         with open(os.open(shared, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as copy:
 

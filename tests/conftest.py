@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import hypothesis
@@ -48,3 +49,14 @@ def command(capsys):
         return cli.run([str(argument) for argument in arguments]), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def wait_for():
+    def wait(condition, seconds=180):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "timed out"
+            time.sleep(0.1)
+
+    return wait

@@ -97,6 +97,10 @@ def test_the_documented_settings_are_the_real_ones():
     assert reference() in (ROOT / "docs" / "settings.md").read_text()
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "jobs").rglob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted((ROOT / "jobs").rglob("*.yaml")) if path.stem not in ("space", "runtime-env")],
+    ids=lambda path: path.name,
+)
 def test_ready_made_settings_are_valid(path):
     assert Settings().updated(read_settings(path)) != Settings()

@@ -69,9 +69,7 @@ class Driver:
 
 
 @contextlib.contextmanager
-def ray_driver(
-    address: str | None, log: files.Location, cpus: int = 0, gpus: int = 0, **environment: str
-) -> Iterator[Driver]:
+def ray_driver(address: str | None, log: files.Location, cpus: int = 0, gpus: int = 0) -> Iterator[Driver]:
     """On the user's cluster, or with no address on a private one of this size."""
     # Ray's sockets live here, and a socket's path has room for about a hundred bytes.
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
@@ -85,7 +83,7 @@ def ray_driver(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=chatter,
-            env={**environment, **(private_environment(Path(scratch)) if address is None else os.environ)},
+            env=private_environment(Path(scratch)) if address is None else None,
             start_new_session=True,  # Ctrl-C is for the caller, who turns it into a checkpoint
         )
         try:

@@ -1,6 +1,7 @@
 """One attempt at a job, on Ray Train."""
 
 import os
+import re
 import signal
 import uuid
 from typing import Any
@@ -35,8 +36,8 @@ class _OwnProcessGroup(BackendConfig):
         return _Workers
 
 
-def fit(cluster: Cluster, job: Job, cpus: float | None = None) -> Any:
-    """The first worker's result. Each worker reserves `cpus`, by default one for each of its threads."""
+def fit(cluster: Cluster, job: Job) -> Any:
+    """The first worker's result."""
     crew = job.crew
     count: Any = crew.most if crew.least == crew.most else (crew.least, crew.most)
     trainer = DataParallelTrainer(
@@ -45,7 +46,7 @@ def fit(cluster: Cluster, job: Job, cpus: float | None = None) -> Any:
         scaling_config=ScalingConfig(
             num_workers=count,
             use_gpu=crew.device == "cuda",
-            resources_per_worker={"CPU": cpus or (crew.threads if cluster.address else 1)},
+            resources_per_worker={"CPU": crew.threads if cluster.address else 1},
         ),
         # Checkpoints are the run's own business. A name used before would have Ray resume by itself.
         run_config=RunConfig(name=uuid.uuid4().hex, storage_path=os.path.join(cluster.scratch, "train")),
@@ -69,5 +70,6 @@ def _cause(failures: dict[int, Exception]) -> Exception:
         if isinstance(error, Stalled):
             return WorkerError(str(error))
     rank, error = next(iter(errors.items()))
-    died = "HealthCheck" in type(error).__name__
-    return WorkerError(f"Worker {rank} died." if died else f"Worker {rank} failed: {last_line(error)}")
+    if place := re.search(r"node_ip='(.*?)',\s*pid=(\d+)", str(error)):  # from Ray's own health check
+        return WorkerError(f"Worker {rank} (process {place[2]} on {place[1]}) died or stopped answering.")
+    return WorkerError(f"Worker {rank} failed: {last_line(error)}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distgrow.errors import UserError
+from distgrow.files import Location
 
 Workers = int | str | tuple[int, int] | None  # as a user gives them: 8, "4:8" or (4, 8)
 
@@ -52,7 +53,8 @@ class Crew:
 @dataclass(frozen=True)
 class Job:
     function: str  # `module:name` of a function of (run, team, **arguments)
-    run: str = field(repr=False)
+    run: Location
+    shared: Location | None
     token: str | None
     crew: Crew
     timeout: float

@@ -4,15 +4,14 @@ import contextlib
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from distgrow import files
 from distgrow.catalog.home import host_bytes
 from distgrow.catalog.team import Team
 from distgrow.errors import UserError
-from distgrow.launch.connection import Driver, cluster_address, ray_driver
+from distgrow.launch.connection import cluster_address, ray_driver
 from distgrow.launch.job import Crew, Job, Workers, worker_range
 from distgrow.run.folder import Run
 
@@ -36,17 +35,21 @@ def alone(device: str) -> Team:
     return Team(torch.device("cuda", torch.cuda.current_device())) if device == "cuda" else Team()
 
 
+class Caller(Protocol):
+    def call(self, function: str, *arguments: Any) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Launch:
     run: Run
     crew: Crew
-    driver: Driver | None  # a single local worker is this process
+    driver: Caller | None  # a single local worker is this process
 
     def __call__(self, function: str, timeout: float = 1800, **arguments: Any) -> Any:
         """Call `module:name` on every worker, and return the first one's result."""
         if self.driver is None:
             return pkgutil.resolve_name(function)(self.run, alone(self.crew.device), **arguments)
-        job = Job(function, files.address(self.run.path), self.run.token, self.crew, timeout, arguments)
+        job = Job(function, self.run.path, self.run.shared, self.run.token, self.crew, timeout, arguments)
         return self.driver.call("distgrow.launch.fitting:fit", job)
 
 

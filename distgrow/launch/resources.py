@@ -57,5 +57,16 @@ def crew_of(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> C
     return Crew(least, most, device, threads, shares[least - 1] if known else math.inf)
 
 
+def totals(cluster: Cluster) -> dict[str, float]:
+    """What the cluster has or may get, and the `cores` of its largest node."""
+    now, scalable = (
+        ray.cluster_resources(),
+        ray._private.state.state.get_max_resources_from_cluster_config() or {},
+    )
+    ever = {kind: max(now.get(kind, 0), min(scalable.get(kind, 0), 10**6)) for kind in ("CPU", "GPU")}
+    memory = (now["memory"] + now["object_store_memory"]) * (1 if ever["CPU"] == now.get("CPU") else math.inf)
+    return ever | {"memory": memory, "cores": max(node["Resources"].get("CPU", 1) for node in ray.nodes())}
+
+
 def last_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[-1]

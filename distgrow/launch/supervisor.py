@@ -30,7 +30,7 @@ def supervised(launch: Launch, function: str) -> dict[str, Any]:
             except WorkerError as error:
                 step = checkpoint.read_state(run).step
                 saved, restarts = step, 1 + restarts * (step == saved)
-                if restarts > train.restarts or asked.is_set() or not (launch.driver and launch.driver.alive):
+                if restarts > train.restarts or asked.is_set() or not getattr(launch.driver, "alive", False):
                     raise
                 logger.warning("%s Starting the workers again, from step %s.", error, f"{step:,}")
 

@@ -9,35 +9,36 @@ from distgrow.data.prepared import Prepared
 from distgrow.data.split import Split, make_split
 from distgrow.launch.connection import cluster_address
 from distgrow.launch.job import Crew, Workers
-from distgrow.launch.launcher import launched, local_crew
+from distgrow.launch.launcher import Caller, Launch, launched, local_crew
 from distgrow.launch.supervisor import supervised
 from distgrow.messages import logger
+from distgrow.run import claim
 from distgrow.run.folder import Run
 from distgrow.scratch import release_memory
 from distgrow.training import catalog, defaults, loop, planning
+from distgrow.tuning.sweep import Sweep
 
 LONG_JOB = 20_000_000  # targets
 SMALL_PARTITION = 2 << 30  # bytes; the caller makes a smaller one, while the workers start
 
 
-def settled(run: Run, data: Prepared, changes: dict[str, Any]) -> tuple[Settings, Split]:
-    """The settings with nothing left at `auto`, if they and the data agree with what the folder holds."""
+def settled(data: Prepared, changes: dict[str, Any], stored: Settings | None) -> tuple[Settings, Split]:
+    """The settings with nothing left at `auto`, and the split."""
     asked = Settings().updated(changes)
     if "data.split" not in changes and "part" in data.events.column_names:
         asked = asked.updated({"data.split": "given"})
     elif "data.split" not in changes and asked.data.split_at is not None:
         asked = asked.updated({"data.split": "time"})
     split = make_split(data, asked)
-    settings = defaults.resolve(asked, split.training(data), len(data.items), run.stored_settings())
-    run.check_same(settings, data)
-    return settings, split
+    return defaults.resolve(asked, split.training(data), len(data.items), stored), split
 
 
 def fit_run(
     folder: files.Location, data: Prepared, changes: dict[str, Any], workers: Workers, address: str | None
 ) -> dict[str, Any]:
     run = Run(folder)
-    settings, split = settled(run, data, changes)
+    settings, split = settled(data, changes, run.stored_settings())
+    run.check_same(settings, data)
     sizes, train = defaults.Sizes.of(split.training(data), len(data.items)), settings.train
     long_job = (
         min(chosen(train.epochs) * sizes.targets, (train.max_steps or 2**40) * chosen(train.batch)) > LONG_JOB
@@ -70,4 +71,27 @@ def fit_run(
                     catalog.partition(run, Team())
                 state = supervised(launch, "distgrow.training.loop:train")
         files.remove(run.metrics)
+    return state
+
+
+def train_trial(
+    run: Run, sweep: Sweep, changes: dict[str, Any], crew: Crew, driver: Caller | None
+) -> dict[str, Any]:
+    settings = Settings().updated(sweep.recorded["settings"]).updated(changes)
+    sizes, launch = (
+        defaults.Sizes.of(run.split.training(run.data), len(run.data.items)),
+        Launch(run, crew, driver),
+    )
+    planning.check(sizes, settings, crew.least, crew.device, crew.host_bytes)
+    with claim.claimed(run.path, wait=True) as run.token:  # the workers of a killed sweep may linger
+        run.record(settings, sweep.recorded["data"])
+        files.remove(run.stop_request)
+        if catalog.lacks_catalog(run):
+            with claim.claimed(run.catalog, wait=True):  # another trial may be making it
+                if catalog.lacks_catalog(run):
+                    small = planning.partition_bytes(sizes, settings, 1) < SMALL_PARTITION
+                    Launch(run, crew, None if small else driver)("distgrow.training.catalog:partition")
+        state: dict[str, Any] = launch(
+            "distgrow.tuning.trial:train", settings.train.timeout, rankings=sweep.space.rankings
+        )
     return state

@@ -42,7 +42,6 @@ def take_threads(cluster: Cluster, threads: int) -> None:
 def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
     """The function's result, and the warnings that it gave."""
     take_threads(cluster, job.crew.threads)
-    from distgrow import files
     from distgrow.run.folder import Run
 
     context, attempt = ray.train.get_context(), broadcast_from_rank_zero(uuid.uuid4().hex)
@@ -54,8 +53,9 @@ def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
     heard.setLevel(logging.WARNING)
     logger.addHandler(heard)
     run = Run(
-        files.locate(job.run),
+        job.run,
         job.token,
+        job.shared,
         ray.util.get_node_ip_address(),
         TERMINATED.is_set,
         lambda: bool(ray.train.get_preemption_info()),

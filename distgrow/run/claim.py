@@ -1,10 +1,11 @@
 """One writer at a time in a folder. A claim dies with its process."""
 
+import random
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import filelock
 
@@ -18,21 +19,39 @@ BEAT, SILENCE = 1.0, 8.0  # seconds
 
 
 @contextmanager
-def claimed(folder: Location) -> Iterator[str]:
+def claimed(folder: Location, wait: bool = False) -> Iterator[str]:
     """Yields a token for `check`."""
-    token, taken = uuid.uuid4().hex, UserError(f"Another distgrow is training in {folder}.")
+    with ExitStack() as stack:
+        while True:
+            try:
+                token = stack.enter_context(_claimed(folder))
+                break
+            except _Taken:
+                if not wait:
+                    raise UserError(f"Another distgrow is training in {folder}.") from None
+                time.sleep(random.uniform(0, 2 * BEAT if isinstance(folder, Remote) else 0.2))
+        yield token
+
+
+class _Taken(Exception):
+    pass
+
+
+@contextmanager
+def _claimed(folder: Location) -> Iterator[str]:
+    token = uuid.uuid4().hex
     mine = folder / CLAIMS / token
     if isinstance(mine, Remote):
         with _beating(mine):
             if _anyone_else_beats(folder, mine):
-                raise taken
+                raise _Taken
             yield token
         return
     mine.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(mine.parents[1] / LOCK).acquire(blocking=False)
     except filelock.Timeout:
-        raise taken from None
+        raise _Taken from None
     with held:
         for dead in mine.parent.iterdir():
             dead.unlink()

@@ -18,6 +18,7 @@ from distgrow.data import prepared
 from distgrow.data.batches import Batches
 from distgrow.data.split import Split
 from distgrow.errors import UserError
+from distgrow.fading.weights import has_negative
 from distgrow.files import Location
 from distgrow.run import claim, tensors
 from distgrow.run.journal import Journal
@@ -35,6 +36,7 @@ _UNRECORDED = {
 class Run:
     path: Location
     token: str | None = None  # of the claim under which it is being trained
+    shared: Location | None = None  # where a sweep keeps the data, the split and the partitions
     host: str = "127.0.0.1"  # of this worker
     terminated: Callable[[], bool] = bool  # whether this worker has been told to end
     preempted: Callable[[], bool] = bool  # whether a node has had notice; all workers must ask together
@@ -43,12 +45,40 @@ class Run:
         if isinstance(self.path, Path):
             self.path = self.path.expanduser().absolute()
         self.manifest, self.log = self.path / "run.json", self.path / "train.log"
-        self.journal, self.stop_request = Journal(self.path / "progress.jsonl"), self.path / ".stop"
+        self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
+        self.journal = Journal(self.progress)
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
-        self.start, self.memory = self.path / "start", self.path / "memory"
-        self.start_record, self.memory_record = self.start / "start.json", self.memory / "memory.json"
-        self.data_folder, self.split_file = self.path / "data", self.path / "split.safetensors"
-        self.tree_file = self.path / "partition.safetensors"
+        self.memory, self.memory_record = self.path / "memory", self.path / "memory" / "memory.json"
+        self.data_folder, self.split_file = (
+            (self.shared or self.path) / name for name in ("data", "split.safetensors")
+        )
+
+    @property
+    def catalog(self) -> Location:
+        """The partition's folder. Trials share one if they agree in all that it depends on."""
+        if self.shared is None:
+            return self.path
+        model, fading = self.settings.model, self.settings.fading
+        negative = model.head == "ratio" and has_negative(fading)
+        parts = max(64, chosen(model.dim)), fading.rank, fading.partition, int(negative), self.settings.seed
+        return self.shared / "-".join(map(str, ("catalog", *parts)))
+
+    @property
+    def tree_file(self) -> Location:
+        return self.catalog / "partition.safetensors"
+
+    @property
+    def start(self) -> Location:
+        return self.catalog / "start"
+
+    @property
+    def start_record(self) -> Location:
+        return self.start / "start.json"
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its data."""
+        return str(self._recorded["data"])
 
     @cached_property
     def _recorded(self) -> dict[str, Any]:
@@ -115,10 +145,27 @@ class Run:
             listed = ", ".join(f"{key} is {old[key]} there and {new[key]} here" for key in changed)
             raise UserError(f"{self.path} holds a run with other settings: {listed}. Choose another --out.")
 
+    def record(self, settings: Settings, fingerprint: str) -> None:
+        files.write_json(self.manifest, {"data": fingerprint, "settings": asdict(settings)})
+
+    def copy_to(self, other: Run) -> None:
+        """As an ordinary run, with all that it shares."""
+        for name in (
+            "data_folder",
+            "split_file",
+            "tree_file",
+            "checkpoints",
+            "memory",
+            "progress",
+            "manifest",
+        ):
+            if getattr(self, name).exists():
+                files.copy(getattr(self, name), getattr(other, name))
+
     def begin(self, settings: Settings, data: prepared.Prepared, split: Split) -> None:
         """Record what is to be trained. Parts that an earlier attempt wrote are kept."""
         self.check_same(settings, data)
-        files.write_json(self.manifest, {"data": data.fingerprint, "settings": asdict(settings)})
+        self.record(settings, data.fingerprint)
         if not prepared.is_prepared(self.data_folder):
             data.save(self.data_folder)
         if not self.split_file.exists():

@@ -29,6 +29,8 @@ def deepspeed_engine(module: nn.Module, optimizer: DenseOptimizer, team: Team) -
 
     # On a CPU it would compile a shared-memory op that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It would make a process group of its own, without the run's timeout.
+    deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,  # every update is normalised already

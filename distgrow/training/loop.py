@@ -3,30 +3,28 @@
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from distgrow.catalog.team import Team
 from distgrow.config import chosen
 from distgrow.data.batches import Batches
-from distgrow.data.split import SAMPLED_USERS, cases
 from distgrow.errors import Diverged
-from distgrow.evaluation import metrics
 from distgrow.model.network import Network
-from distgrow.recommendation.ranking import Ranker
 from distgrow.run import checkpoint
 from distgrow.run.checkpoint import State
 from distgrow.run.folder import Run
 from distgrow.scratch import peak_bytes, release_memory, reuse_memory
 from distgrow.training.catalog import lacks_catalog, partition
-from distgrow.training.memory import add_memory, lacks_memory, validation_order
+from distgrow.training.memory import add_memory, lacks_memory
 from distgrow.training.pace import Pace, planned_steps, validation_interval
 from distgrow.training.step import Stepper
+from distgrow.training.validation import Validation
 
 REPORT_STEPS = 10  # between looks at the loss: in between, the host never waits for a GPU
 ASKING_SECONDS = 2  # between questions that leave the machine: is a stop asked for, has a node had notice?
@@ -47,8 +45,11 @@ def finished_state(run: Run) -> dict[str, Any] | None:
     return asdict(pace.state) if done else None
 
 
-def train(run: Run, team: Team) -> dict[str, Any]:
-    """Train, or go on training, until the end or a request to stop. Returns the state reached."""
+def train(run: Run, team: Team, trained: Callable[[], None] | None = None) -> dict[str, Any]:
+    """Train, or go on training, until the end or a request to stop. Returns the state reached.
+
+    `trained` is called once the network has finished, before it gets its memory.
+    """
     if team.first(lambda: lacks_catalog(run)):
         partition(run, team)
     release_memory()
@@ -56,6 +57,8 @@ def train(run: Run, team: Team) -> dict[str, Any]:
     loop = _Loop(run, team)
     state, usage = loop.go(), loop.usage
     del loop.network.table.shard, loop  # DeepSpeed may hold on to the network
+    if state["finished"] and trained:
+        trained()
     if state["finished"] and team.first(lambda: lacks_memory(run)):
         add_memory(run, team)
     workers = team.each(lambda: usage | {"peak_bytes": peak_bytes()})
@@ -71,10 +74,9 @@ class _Loop:
         self.stepper = Stepper(self.network, deepspeed=team.size > 1)
         self.saved = self.restore()
         self.pace = resumed_pace(run, self.saved, self.batches)
-        self.state, sample = self.pace.state, validation_order(run)[: 2 * SAMPLED_USERS]
-        self.cases, self.ranker = cases(run.data, np.sort(sample)), Ranker(self.network)
+        self.state, self.validation = self.pace.state, Validation(run, self.network)
         self.interval = validation_interval(
-            self.batches.steps_per_epoch, chosen(run.settings.train.batch), len(sample)
+            self.batches.steps_per_epoch, chosen(run.settings.train.batch), len(self.validation)
         )
         self.saved_at = self.asked_at = time.monotonic()
         self.warned, self.started = False, self.state.step
@@ -185,7 +187,12 @@ class _Loop:
 
     def validate(self) -> None:
         began = time.perf_counter()
-        ranks = metrics.model_ranks(self.ranker, *self.cases, drop_seen=not self.run.settings.data.keep_seen)
-        figures = metrics.means(ranks)
+        figures = self.validation()
         self.pace.validated(figures)
-        self.report("validation", step=self.state.step, metrics=figures, seconds=time.perf_counter() - began)
+        self.report(
+            "validation",
+            step=self.state.step,
+            planned=self.state.planned,
+            metrics=figures,
+            seconds=time.perf_counter() - began,
+        )

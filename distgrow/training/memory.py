@@ -26,14 +26,11 @@ from distgrow.run.folder import Run
 from distgrow.run.loading import load_network
 from distgrow.scratch import release_memory
 from distgrow.training.optimizer import DenseOptimizer
+from distgrow.training.validation import validation_order
 
 GATE_EVENTS = 24_000  # the most that the gate learns from
 STEPS, BATCH, LR = 300, 256, 0.01
 PENALTY = 5.0  # on the squared weights, against the loss summed over events
-
-
-def validation_order(run: Run) -> np.ndarray:
-    return np.random.default_rng(run.settings.seed).permutation(run.split.valid)
 
 
 def lacks_memory(run: Run) -> bool:

@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-import time
 
 import pytest
 
@@ -25,17 +24,6 @@ def isolated():
     ) as holder:
         assert holder.stdout.readline() == b"up\n"
         yield ["nsenter", "--target", str(holder.pid), "--net", *user, "--preserve-credentials"]
-
-
-@pytest.fixture(scope="session")
-def wait_for():
-    def wait(condition, seconds=180):
-        deadline = time.monotonic() + seconds
-        while not condition():
-            assert time.monotonic() < deadline, "timed out"
-            time.sleep(0.1)
-
-    return wait
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,29 @@
+"""The command line: parse, call, print."""
+
+import io
+import signal
+import sys
+
+from distgrow.cli.parser import parser
+from distgrow.errors import UserError, WorkerError
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """The exit status: 0, 2 for a user's mistake, 1 for a failed worker, 130 when interrupted."""
+    try:
+        args = parser().parse_args(arguments)
+        args.action(args)
+    except (UserError, OSError, WorkerError) as error:
+        print(f"distgrow: {error}", file=sys.stderr)
+        return 1 if isinstance(error, WorkerError) else 2
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no ±
+    sys.exit(run())

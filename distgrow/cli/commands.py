@@ -1,0 +1,108 @@
+"""What each command calls and prints. Imports wait until a command needs them, so that `--help` is quick."""
+
+import argparse
+import json
+import shlex
+from typing import Any
+
+from distgrow.errors import UserError
+
+COLUMNS = ("user_column", "item_column", "time_column")
+_READING = ("valid", "test", *COLUMNS)
+_TRAINING = ("config", "workers", "address", *_READING)
+
+
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    flags = {f"data.{name}": getattr(args, name, None) for name in ("split", "split_at", "keep_seen")}
+    given = {key: value for key, value in flags.items() if value is not None}
+    for pair in args.set:
+        key, equals, given[key.strip()] = pair.partition("=")
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, not {pair!r}.")
+    return given
+
+
+def _options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
+
+
+def _shown(name: str) -> str:
+    """For the next command, without the credentials that a URI may hold."""
+    from distgrow.remote import without_secrets
+
+    return shlex.quote(without_secrets(name) if "://" in name else name)
+
+
+def demo(args: argparse.Namespace) -> None:
+    from distgrow.demo import run_demo
+
+    run_demo(args.out)
+
+
+def prepare(args: argparse.Namespace) -> None:
+    from distgrow import api
+
+    summary = api.prepare(args.log, args.out, **_options(args, "address", *_READING))
+    print(json.dumps(summary) if args.json else f"Next: distgrow train {_shown(args.out)} --out run")
+
+
+def train(args: argparse.Namespace) -> None:
+    from distgrow import api
+
+    options = _options(args, *_TRAINING)
+    state = api.fit(args.log, args.out, _changes(args), **options)
+    early = ", stopped early" if state["step"] < state["planned"] else ""
+    rate = state["targets"] / state["seconds"]
+    print(f"Trained {state['step']:,} steps in {state['seconds']:,.1f} s ({rate:,.0f} targets/s){early}.")
+    if best := state["best"]:
+        print(
+            f"Best validation, at step {state['best_step']:,}: "
+            f"HR@10 {best['hr@10']:.4f}, NDCG@10 {best['ndcg@10']:.4f}."
+        )
+    print(f"Next: distgrow evaluate {_shown(args.out)}")
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    from distgrow import api, console
+
+    report = api.evaluate(args.run, workers=args.workers, address=args.address)
+    if args.json:
+        print(json.dumps(report))
+    else:
+        console.print_report(report)
+        print(f"Next: distgrow recommend {_shown(args.run)} --all --out recommendations.parquet")
+
+
+def recommend(args: argparse.Namespace) -> None:
+    from distgrow import api, files
+    from distgrow.recommendation.writer import write
+
+    tables = api.load(args.run).stream(
+        args.users, args.k, **_options(args, "history", "items", "keep_seen", *COLUMNS)
+    )
+    out = files.locate(args.out)
+    print(f"Wrote {write(tables, out):,} recommendations to {out}.")
+
+
+def tune(args: argparse.Namespace) -> None:
+    from distgrow import api, console
+
+    options = _options(args, "space", "trials", "seconds", "search", "pruning", *_TRAINING)
+    console.print_sweep(api.tune(args.log, args.out, _changes(args), **options))
+    best = _shown(args.out.partition("?")[0].rstrip("/") + "/best")
+    print(f"Next: distgrow recommend {best} --all --out recommendations.parquet")
+
+
+def plan(args: argparse.Namespace) -> None:
+    from distgrow import api, console
+
+    found = api.plan(
+        args.data, _changes(args), **_options(args, "items", "events", "users", "workers", "config")
+    )
+    print(json.dumps(found)) if args.json else console.print_plan(found)
+
+
+def settings(args: argparse.Namespace) -> None:
+    from distgrow.config import reference
+
+    print(reference())

@@ -1,0 +1,153 @@
+"""The commands and their flags."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from distgrow.cli import commands
+from distgrow.errors import UserError
+
+Parser = argparse.ArgumentParser
+
+
+class _Parser(Parser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
+
+
+def _count(text: str) -> int:
+    """Such as 50000000, 50_000_000 or 5e7."""
+    try:
+        if float(text) % 1 == 0:
+            return int(float(text))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+
+
+def _duration(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 30m or 2h")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+
+
+def _command(group: Any, action: Any, about: str, *parts: Any, name: str | None = None) -> Parser:
+    command: Parser = group.add_parser(name or action.__name__, help=about, description=about)
+    command.set_defaults(action=action)
+    for add in parts:
+        add(command)
+    return command
+
+
+def _columns(command: Parser) -> None:
+    for column in commands.COLUMNS:
+        command.add_argument(f"--{column.replace('_', '-')}", metavar="NAME", help="or a position, from 1")
+
+
+def _log(command: Parser) -> None:
+    about = "files, folders, globs or URIs of events, or prepared data"
+    command.add_argument("log", nargs="+", metavar="LOG", help=about)
+    command.add_argument("--out", required=True, metavar="FOLDER", help="a path or a URI")
+    command.add_argument("--valid", metavar="FILE", help="your own validation events")
+    command.add_argument("--test", metavar="FILE", help="your own test events")
+    _columns(command)
+
+
+def _run(command: Parser) -> None:
+    command.add_argument("run", metavar="RUN", help="a run folder")
+
+
+def _settings(command: Parser) -> None:
+    command.add_argument("--config", metavar="FILE", help="settings as YAML")
+    command.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="see `distgrow settings`"
+    )
+
+
+def _split(command: Parser) -> None:
+    command.add_argument("--split", help="default, leave-one-out, time, user or given")
+    command.add_argument("--split-at", metavar="MOMENT", help="hold out every event after this time")
+    _seen(command)
+
+
+def _seen(command: Parser) -> None:
+    seen = command.add_mutually_exclusive_group()
+    seen.add_argument(
+        "--keep-seen", action="store_const", const=True, help="rank items that the user has seen"
+    )
+    seen.add_argument(
+        "--drop-seen", action="store_const", const=False, dest="keep_seen", help="leave them out"
+    )
+
+
+def _address(command: Parser) -> None:
+    command.add_argument("--address", help="a Ray cluster to use, such as `auto` or HOST:6379")
+
+
+def _workers(command: Parser, about: str = "or MIN:MAX; default: what is fastest here") -> None:
+    command.add_argument("--workers", metavar="N", help=about)
+    _address(command)
+
+
+def _json(command: Parser) -> None:
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _demo(command: Parser) -> None:
+    command.add_argument(
+        "--out", type=Path, default=Path("demo-run"), metavar="RUN", help="default: demo-run"
+    )
+
+
+def _request(command: Parser) -> None:
+    who = command.add_mutually_exclusive_group(required=True)
+    who.add_argument("--all", action="store_true", help="every user of the training log")
+    who.add_argument("--users", metavar="FILE", help="these users")
+    who.add_argument("--history", nargs="+", metavar="LOG", help="the users of this log, known or new")
+    command.add_argument("-k", type=int, default=10, help="items for each user (default: 10)")
+    command.add_argument("--items", metavar="FILE", help="recommend only among these items")
+    command.add_argument("--out", required=True, metavar="FILE", help="ends in .parquet or .csv")
+
+
+def _sweep(command: Parser) -> None:
+    command.add_argument("--space", metavar="FILE", help="YAML, or `paper`; default: around the defaults")
+    command.add_argument("--trials", type=_count, metavar="N", help="default: 16, or the whole grid")
+    command.add_argument(
+        "--time", type=_duration, dest="seconds", metavar="TIME", help="such as 90s, 30m or 2h"
+    )
+    command.add_argument("--search", default="optuna", help="optuna (default), random or grid")
+    command.add_argument(
+        "--no-pruning", action="store_false", dest="pruning", help="run every trial to its end"
+    )
+    _workers(command, "of each trial (default: 1)")
+
+
+def _sizes(command: Parser) -> None:
+    command.add_argument("data", nargs="?", metavar="DATA", help="prepared data, in place of the numbers")
+    for number, about in (("items", None), ("events", None), ("users", "default: one for 20 events")):
+        command.add_argument(f"--{number}", type=_count, metavar="N", help=about)
+    command.add_argument("--workers", type=_count, default=1, metavar="N")
+
+
+def parser() -> Parser:
+    whole = _Parser(prog="distgrow", description="Train next-item recommenders on large catalogs.")
+    verbs = whole.add_subparsers(required=True, metavar="COMMAND")
+    for action, about, *parts in (
+        (commands.demo, "Train on a generated shop with two workers, and show the result.", _demo),
+        (commands.prepare, "Read a log once, for many runs.", _log, _address, _json),
+        (commands.train, "Train a model, or resume its training.", _log, _settings, _split, _workers),
+        (commands.evaluate, "Score the held-out test events, beside two baselines.", _run, _workers, _json),
+        (commands.recommend, "Write each user's top items to a file.", _run, _request, _seen, _columns),
+        (commands.tune, "Sweep settings, or resume a sweep.", _log, _sweep, _settings, _split),
+        (
+            commands.plan,
+            "Tell each worker's memory and traffic, before anything runs.",
+            _sizes,
+            _settings,
+            _json,
+        ),
+        (commands.settings, "List every setting, with its default."),
+    ):
+        _command(verbs, action, about, *parts)
+    return whole
