@@ -18,7 +18,7 @@ from benchmarks import pages
 from benchmarks.large_logs import large_log
 from benchmarks.pages import Results
 from benchmarks.suite import Job, run_suite
-from benchmarks.targets import Goal
+from benchmarks.targets import Goal, goal_table
 from benchmarks.timing import ROOT, python
 from distgrow.run.folder import Run
 
@@ -156,10 +156,7 @@ def goals(results: Results) -> str:
             0.15,
         ),
     }
-    return pages.table(
-        ["Measure", "Result", "Goal", ""],
-        (Goal(name, *figures, True).row() for name, figures in rows.items()),
-    )
+    return goal_table(Goal(name, *figures, True) for name, figures in rows.items())
 
 
 def runs(results: Results) -> str:

@@ -12,7 +12,7 @@ import torch
 from benchmarks import pages
 from benchmarks.pages import Results
 from benchmarks.suite import Job, run_suite
-from benchmarks.targets import Goal
+from benchmarks.targets import Goal, goal_table
 from benchmarks.tasks import make_task
 from benchmarks.timing import ROOT, command
 from distgrow import files
@@ -74,7 +74,7 @@ def sweeps(results: Results) -> str:
         Goal("Its overhead", _overhead(results["default"]), "{:.0%}", 0.15, True),
     )
     header = "Sweep", "Finished trials", "Time", "Overhead", "First trial", "Best trial", "Its test NDCG@10"
-    return f"{pages.table(header, rows)}\n\n{pages.table(['Measure', 'Result', 'Goal', ''], (goal.row() for goal in goals))}"
+    return f"{pages.table(header, rows)}\n\n{goal_table(goals)}"
 
 
 def write(folder: Path) -> None:

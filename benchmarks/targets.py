@@ -1,10 +1,10 @@
 """The project's goals, each as a figure worked out from the results."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from benchmarks.pages import Results
+from benchmarks.pages import Results, table
 
 
 class Goal(NamedTuple):
@@ -18,6 +18,10 @@ class Goal(NamedTuple):
         met = self.value <= self.goal if self.at_most else self.value >= self.goal
         goal = ("≤ " if self.at_most else "≥ ") + self.form.format(self.goal)
         return self.what, self.form.format(self.value), goal, "met" if met else "**missed**"
+
+
+def goal_table(goals: Iterable[Goal]) -> str:
+    return table(["Measure", "Result", "Goal", ""], (goal.row() for goal in goals))
 
 
 def best(result: Results) -> dict[str, float]:

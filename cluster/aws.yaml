@@ -42,6 +42,7 @@ available_node_types:
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
+cluster_synced_files: []
 setup_commands: []
 head_setup_commands: []  # the image has boto3, which the autoscaler needs
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from distgrow.errors import UserError
 
 if TYPE_CHECKING:
-    from distgrow.api import evaluate, load, plan, prepare, train, tune
+    from distgrow.api import evaluate, load, plan, prepare, recommend, report, train, tune
 
-__all__ = ["UserError", "evaluate", "load", "plan", "prepare", "train", "tune"]
+__all__ = ["UserError", "evaluate", "load", "plan", "prepare", "recommend", "report", "train", "tune"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +34,7 @@ def _read(log: Log, out: files.Location, reading: dict[str, Any]) -> prepared.Pr
 def prepare(log: Log, out: Named, *, address: str | None = None, **reading: Any) -> dict[str, Any]:
     """Read a log once, for many runs, and return its counts.
 
-    `reading` takes `user_column`, `item_column`, `time_column`, and `valid` and `test` for a given split.
+    `reading` takes the command's other flags, such as `user_column`, `min_rating` and `item_vectors`.
     """
     folder, request = files.locate(out), preparing.Request(log, **reading)
     if not (prepared.is_prepared(folder) or files.holds_only(folder, *prepared.FILES)):
@@ -59,14 +59,16 @@ def train(
     config: Named | None = None,
     workers: Workers = None,
     address: str | None = None,
+    from_run: Named | None = None,
     **reading: Any,
 ) -> "Model":
     """Train on a log or on prepared data, or resume the run in `out`, and return its model.
 
     `settings` such as `{"model.dim": 128}` override those of the YAML file `config`. `workers` is a number
-    or a range such as `(4, 8)`. `reading` is as for `prepare`.
+    or a range such as `(4, 8)`. With `from_run`, the log has newer events, and training starts from that
+    run's model. `reading` is as for `prepare`.
     """
-    fit(log, out, settings, config=config, workers=workers, address=address, **reading)
+    fit(log, out, settings, config=config, workers=workers, address=address, from_run=from_run, **reading)
     return load(out)
 
 
@@ -78,6 +80,7 @@ def fit(
     config: Named | None = None,
     workers: Workers = None,
     address: str | None = None,
+    from_run: Named | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """`train` without loading the model afterwards. Returns where training ended."""
@@ -88,7 +91,17 @@ def fit(
 
     from distgrow.launch.training import fit_run
 
-    return fit_run(folder, data.pop(), changes, workers, address)
+    if from_run is None:
+        return fit_run(folder, data.pop(), changes, workers, address)
+    from distgrow.data.joining import joined
+    from distgrow.run.folder import Run
+    from distgrow.training.continuing import inherited
+
+    parent = Run(files.locate(from_run))
+    if parent.path == Run(folder).path:
+        raise UserError("--out must be a new folder: the run of --from is left as it is.")
+    changes, workshop = inherited(parent, changes), preparing.Workshop(files.scratch_near(folder))
+    return fit_run(folder, joined(parent.data, data.pop(), workshop), changes, workers, address, parent)
 
 
 def tune(
@@ -156,7 +169,7 @@ def plan(
 
     asked = Settings().updated(asked_for(config, settings))
     if data is not None:
-        known = prepared.load(files.locate(data)).summary()
+        known = prepared.load(files.locate(data)).counts()
         items, events, users = items or known["items"], events or known["events"], users or known["users"]
     if items is None or events is None:
         raise UserError("Give prepared data, or --items and --events.")
@@ -187,5 +200,37 @@ def evaluate(run: Named, *, workers: Workers = None, address: str | None = None)
 def load(run: Named) -> "Model":
     """Open a trained run, to recommend from it."""
     from distgrow.recommendation.model import Model
+    from distgrow.run.folder import Run
 
-    return Model(files.locate(run))
+    return Model(Run(files.locate(run)))
+
+
+def recommend(
+    run: Named, out: Named, *, workers: Workers = None, address: str | None = None, **request: Any
+) -> int:
+    """Stream recommendations to a file, and return its rows. `request` is as for `Model.stream`."""
+    from distgrow.launch.recommending import recommend_to
+    from distgrow.run.folder import Run
+
+    worker_range(workers)
+    return recommend_to(Run(files.locate(run)), files.locate(out), request, workers, address)
+
+
+def report(runs: Named | Sequence[Named], out: Named = "report.html") -> None:
+    """Write one HTML page about one or more runs. A run that has not been evaluated is evaluated first."""
+    from distgrow.reporting import page
+    from distgrow.run.checkpoint import delivered_steps
+    from distgrow.run.folder import Run
+
+    if not (target := files.locate(out)).name.lower().endswith((".html", ".htm")):
+        raise UserError(f"--out must be a file whose name ends in .html, not {target}.")
+    described, opened = [], [Run(files.locate(run)) for run in reader.parts(runs)]
+    for run in opened:
+        known = files.read_json(run.metrics) if run.metrics.exists() else {}
+        current = "coverage@10" in known and known["step"] == delivered_steps(run)[0]
+        name = (
+            run.path.name if sum(each.path.name == run.path.name for each in opened) == 1 else str(run.path)
+        )
+        described.append(page.describe(name, run, known if current else evaluate(run.path, workers=1)))
+    with files.atomic(target) as draft:
+        draft.write_text(page.render(described), encoding="utf-8")

@@ -105,6 +105,9 @@ class _Display:
             f"Partitioned the catalog into {event['clusters']:,} cluster{'s' * (event['clusters'] > 1)}."
         )
 
+    def grown(self, event: dict[str, Any]) -> None:
+        logger.info("Going on with {events:,} new events, and {items:,} new items.".format(**event))
+
     def warning(self, event: dict[str, Any]) -> None:
         logger.warning("%s", event["text"])
 

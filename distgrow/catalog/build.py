@@ -13,6 +13,7 @@ from torch import Tensor
 
 from distgrow.catalog import partition
 from distgrow.catalog.balance import balanced_order
+from distgrow.catalog.described import Blend
 from distgrow.catalog.factors import LOT_NUMBERS, Walk, event_counts
 from distgrow.catalog.start import starting_vectors
 from distgrow.catalog.team import Team
@@ -28,16 +29,23 @@ def width_of(settings: Settings) -> int:
 
 
 def build_catalog(
-    training: Histories, items: int, settings: Settings, team: Team, keep: Callable[[int, Tensor], None]
+    training: Histories,
+    items: int,
+    settings: Settings,
+    team: Team,
+    keep: Callable[[int, Tensor], None],
+    described: np.ndarray | None = None,
 ) -> Tree | None:
     """Every worker calls this, and the first gets the tree.
 
     `keep` is handed starting vectors and the number of their first row. The top clusters follow the last row.
     """
     counts = event_counts(training, items, team)
-    parts = _Builder(
+    builder = _Builder(
         Walk(training, counts, width_of(settings), settings.seed, team), counts, settings, team
-    ).go(keep)
+    )
+    parts = builder.go(keep, described)
+    del builder
     if team.rank:
         return None
     arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
@@ -49,6 +57,7 @@ class _Builder:
         self.walk, self.counts, self.settings, self.team = walk, counts, settings, team
         self.lot, self.gpu = LOT_NUMBERS // width_of(settings), settings.train.device != "cpu"
         self.negative = settings.model.head == "ratio" and has_negative(settings.fading)
+        self.blend: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda items, vectors: vectors
         self.levels = level_sizes(chosen(settings.fading.rank))
 
     def clustered(self, vectors: np.ndarray) -> np.ndarray:
@@ -56,7 +65,7 @@ class _Builder:
             return np.random.default_rng(self.settings.seed).permutation(vectors)
         return vectors
 
-    def top_clusters(self) -> np.ndarray:
+    def top_clusters(self, described: np.ndarray | None) -> np.ndarray:
         """Of each item. A lot takes every n-th item, so each is a fair sample and can be balanced alone."""
         items, tops = len(self.counts), self.levels[0]
         lots, top = min(-(-items // self.lot), items // tops), np.zeros(items, np.uint8)
@@ -64,7 +73,12 @@ class _Builder:
         for number, members, vectors in self.walk.lots(
             self.walk.items % lots, lots, lambda n: np.arange(n, items, lots)
         ):
-            vectors, mass = self.clustered(vectors), partition.mass_of(self.counts[members])
+            if described is not None and number < self.team.size:
+                self.blend = Blend(described, self.counts, members, vectors, self.team)
+            vectors, mass = (
+                self.clustered(self.blend(members, vectors)),
+                partition.mass_of(self.counts[members]),
+            )
             if number == 0:
                 centroids = partition.centroids_of(vectors, mass, tops, self.settings.seed, self.gpu)
             if number < self.team.size:
@@ -84,9 +98,11 @@ class _Builder:
         leaves = partition.apportion(self.levels[-1], totals[2, order], sizes)
         return sizes, np.round(leaves[:, None] ** np.linspace(0, 1, depth)).astype(np.int64)
 
-    def go(self, keep: Callable[[int, Tensor], None]) -> dict[str, list[np.ndarray]]:
+    def go(
+        self, keep: Callable[[int, Tensor], None], described: np.ndarray | None
+    ) -> dict[str, list[np.ndarray]]:
         """On the first worker, the tree's arrays in parts."""
-        team, top = self.team, self.top_clusters()
+        team, top = self.team, self.top_clusters(described)
         sizes, clusters = self.ordered(top)
         first_row = offsets_of(sizes + clusters[:, 1:].sum(1) + self.negative * clusters[:, -1])
         lots, means = runs_within(sizes, self.lot), torch.zeros(len(sizes), width_of(self.settings))
@@ -95,7 +111,7 @@ class _Builder:
         for number, members, vectors in self.walk.lots(
             lot_of[self.walk.items], len(lots), lambda n: np.flatnonzero(lot_of == n)
         ):
-            trees, starts, labels = [], [], top[members]
+            trees, starts, labels, vectors = [], [], top[members], self.blend(members, vectors)
             for each in range(len(sizes))[lots[number]] if len(members) else ():
                 own = np.flatnonzero(labels == each)
                 tree, start = self.subtree(members[own], vectors[own], clusters[each])

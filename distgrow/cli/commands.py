@@ -7,8 +7,17 @@ from typing import Any
 
 from distgrow.errors import UserError
 
-COLUMNS = ("user_column", "item_column", "time_column")
-_READING = ("valid", "test", *COLUMNS)
+COLUMNS = ("user_column", "item_column", "time_column", "time_format")
+_FILTERS = (
+    "rating_column",
+    "min_rating",
+    "event_column",
+    "event_types",
+    "drop_repeats",
+    "min_user_events",
+    "min_item_events",
+)
+_READING = ("valid", "test", "item_vectors", *COLUMNS, *_FILTERS)
 _TRAINING = ("config", "workers", "address", *_READING)
 
 
@@ -49,7 +58,7 @@ def prepare(args: argparse.Namespace) -> None:
 def train(args: argparse.Namespace) -> None:
     from distgrow import api
 
-    options = _options(args, *_TRAINING)
+    options = _options(args, "from_run", *_TRAINING)
     state = api.fit(args.log, args.out, _changes(args), **options)
     early = ", stopped early" if state["step"] < state["planned"] else ""
     rate = state["targets"] / state["seconds"]
@@ -74,14 +83,49 @@ def evaluate(args: argparse.Namespace) -> None:
 
 
 def recommend(args: argparse.Namespace) -> None:
+    from distgrow import api
+
+    options = _options(
+        args, "users", "k", "history", "items", "exclude", "keep_seen", "workers", "address", *COLUMNS
+    )
+    print(f"Wrote {api.recommend(args.run, args.out, **options):,} recommendations to {_shown(args.out)}.")
+
+
+def similar(args: argparse.Namespace) -> None:
     from distgrow import api, files
     from distgrow.recommendation.writer import write
 
-    tables = api.load(args.run).stream(
-        args.users, args.k, **_options(args, "history", "items", "keep_seen", *COLUMNS)
-    )
-    out = files.locate(args.out)
-    print(f"Wrote {write(tables, out):,} recommendations to {out}.")
+    tables = api.load(args.run).stream_similar(args.items, args.k, item_column=args.item_column)
+    print(f"Wrote {write(tables, files.locate(args.out)):,} similar items to {_shown(args.out)}.")
+
+
+def export(args: argparse.Namespace) -> None:
+    from distgrow import api, files
+    from distgrow.recommendation.writer import write
+
+    wanted = {role: name for role, name in (("item", args.items), ("user", args.users)) if name}
+    if not wanted or not all(
+        files.locate(name).name.lower().endswith(".parquet") for name in wanted.values()
+    ):
+        raise UserError("Give --items, --users or both, each with a file whose name ends in .parquet.")
+    model = api.load(args.run)
+    for role, name in wanted.items():
+        rows = write(model.stream_vectors(role), files.locate(name))
+        print(f"Wrote {rows:,} {role} vectors to {_shown(name)}.")
+
+
+def serve(args: argparse.Namespace) -> None:
+    from distgrow import api
+    from distgrow.serving import app
+
+    app.serve(api.load(args.run), args.host, args.port, args.queue or app.MOST_WAITING)
+
+
+def report(args: argparse.Namespace) -> None:
+    from distgrow import api
+
+    api.report(args.runs, args.out)
+    print(f"Wrote {_shown(args.out)}.")
 
 
 def tune(args: argparse.Namespace) -> None:

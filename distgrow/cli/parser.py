@@ -41,8 +41,20 @@ def _command(group: Any, action: Any, about: str, *parts: Any, name: str | None 
 
 
 def _columns(command: Parser) -> None:
-    for column in commands.COLUMNS:
-        command.add_argument(f"--{column.replace('_', '-')}", metavar="NAME", help="or a position, from 1")
+    for role in ("user", "item", "time"):
+        command.add_argument(f"--{role}-column", metavar="NAME", help="or a position, from 1")
+    command.add_argument("--time-format", metavar="FORM", help="day-first, month-first or a strptime pattern")
+
+
+def _filters(command: Parser) -> None:
+    group = command.add_argument_group("filters")
+    group.add_argument("--min-rating", type=float, metavar="X", help="keep events rated at least this")
+    group.add_argument("--event-types", metavar="A,B", help="keep events of these types")
+    for role in ("rating", "event"):
+        group.add_argument(f"--{role}-column", metavar="NAME", help="where its name is not a usual one")
+    group.add_argument("--drop-repeats", action="store_true", help="keep a user's first event of each item")
+    for role in ("user", "item"):
+        group.add_argument(f"--min-{role}-events", type=_count, default=1, metavar="N")
 
 
 def _log(command: Parser) -> None:
@@ -51,7 +63,11 @@ def _log(command: Parser) -> None:
     command.add_argument("--out", required=True, metavar="FOLDER", help="a path or a URI")
     command.add_argument("--valid", metavar="FILE", help="your own validation events")
     command.add_argument("--test", metavar="FILE", help="your own test events")
+    command.add_argument(
+        "--item-vectors", metavar="FILE", help="vectors that describe items, such as text embeddings"
+    )
     _columns(command)
+    _filters(command)
 
 
 def _run(command: Parser) -> None:
@@ -105,9 +121,46 @@ def _request(command: Parser) -> None:
     who.add_argument("--all", action="store_true", help="every user of the training log")
     who.add_argument("--users", metavar="FILE", help="these users")
     who.add_argument("--history", nargs="+", metavar="LOG", help="the users of this log, known or new")
-    command.add_argument("-k", type=int, default=10, help="items for each user (default: 10)")
     command.add_argument("--items", metavar="FILE", help="recommend only among these items")
+    command.add_argument("--exclude", metavar="FILE", help="never recommend these items")
+    _listing(command)
+    _workers(command, "shard the model over this many; default: this process")
+
+
+def _listing(command: Parser) -> None:
+    command.add_argument("-k", type=int, default=10, help="the length of a list (default: 10)")
     command.add_argument("--out", required=True, metavar="FILE", help="ends in .parquet or .csv")
+
+
+def _parent(command: Parser) -> None:
+    command.add_argument(
+        "--from", dest="from_run", metavar="RUN", help="go on from this run's model and events"
+    )
+
+
+def _alike(command: Parser) -> None:
+    which = command.add_mutually_exclusive_group(required=True)
+    which.add_argument("--all", action="store_true", help="every item")
+    which.add_argument("--items", metavar="FILE", help="these items")
+    command.add_argument("--item-column", metavar="NAME", help="or a position, from 1")
+
+
+def _exports(command: Parser) -> None:
+    for role in ("item", "user"):
+        command.add_argument(f"--{role}s", metavar="FILE", help=f"where to write the {role}s' vectors")
+
+
+def _server(command: Parser) -> None:
+    command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine alone")
+    command.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    command.add_argument(
+        "--queue", type=_count, metavar="N", help="lists that may wait before a 503 (default: 2048)"
+    )
+
+
+def _page(command: Parser) -> None:
+    command.add_argument("runs", nargs="+", metavar="RUN")
+    command.add_argument("--out", default="report.html", metavar="FILE", help="default: report.html")
 
 
 def _sweep(command: Parser) -> None:
@@ -136,9 +189,21 @@ def parser() -> Parser:
     for action, about, *parts in (
         (commands.demo, "Train on a generated shop with two workers, and show the result.", _demo),
         (commands.prepare, "Read a log once, for many runs.", _log, _address, _json),
-        (commands.train, "Train a model, or resume its training.", _log, _settings, _split, _workers),
+        (
+            commands.train,
+            "Train a model, or resume its training.",
+            _log,
+            _parent,
+            _settings,
+            _split,
+            _workers,
+        ),
         (commands.evaluate, "Score the held-out test events, beside two baselines.", _run, _workers, _json),
         (commands.recommend, "Write each user's top items to a file.", _run, _request, _seen, _columns),
+        (commands.similar, "Write each item's most similar items to a file.", _run, _alike, _listing),
+        (commands.export, "Write the items' or the users' vectors as Parquet.", _run, _exports),
+        (commands.serve, "Answer requests for recommendations over HTTP.", _run, _server),
+        (commands.report, "Write one HTML page about one or more runs.", _page),
         (commands.tune, "Sweep settings, or resume a sweep.", _log, _sweep, _settings, _split),
         (
             commands.plan,

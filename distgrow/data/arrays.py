@@ -46,7 +46,9 @@ def largest(values: np.ndarray, most: int) -> np.ndarray:
     best = np.empty(0, np.int64)
     for stretch in stretches(len(values), max(STRETCH, 4 * most)):
         least = values[best[-1]] if len(best) == most > 0 else -np.inf
-        best = np.append(best, np.flatnonzero(values[stretch] > least) + stretch.start)
+        some = values[stretch]
+        bar = np.partition(some, -most)[-most] if 0 < most < len(some) else -np.inf
+        best = np.append(best, np.flatnonzero((some > least) & (some >= bar)) + stretch.start)
         best = best[np.argsort(-values[best], kind="stable")[:most]]
     return best
 

@@ -20,7 +20,12 @@ USUAL = {
         "time createdat",
         "date eventdate invoicedate",
     ),
+    "rating": ("rating overall stars", "score"),
+    "event": ("eventtype eventname behaviortype behaviourtype", "event action behavior behaviour", "type"),
 }
+OPTIONAL = {"time"}  # unless the user names a column for it
+REST = "*"  # stands for all other columns, each of which gets the role `*name`
+_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas writes its row numbers
 
 # The roles that a caller wants, each with the name or 1-based position that the user gave, if any.
 Wanted = Mapping[str, str | None]
@@ -33,6 +38,8 @@ def plain(name: str) -> str:
 
 def matches(names: Sequence[str], role: str, given: str | None) -> list[int]:
     """The columns that could play a role, by name."""
+    if role == REST:
+        return []
     if given in names:
         return [place for place, name in enumerate(names) if name == given]
     for line in USUAL[role] if given is None else (plain(given),):
@@ -46,7 +53,7 @@ def by_position(given: str | None) -> bool:
 
 
 def choose(names: Sequence[str], wanted: Wanted, source: str) -> dict[str, int]:
-    """Each role's column. Only a time column that nobody named may be absent."""
+    """Each role's column. Only an `OPTIONAL` one may be absent."""
     if len(names) == len(wanted) == 1:
         return dict.fromkeys(wanted, 0)
     places = {}
@@ -59,7 +66,7 @@ def choose(names: Sequence[str], wanted: Wanted, source: str) -> dict[str, int]:
             raise UserError(f"In {source}, {both} could each be the {role}. Choose with --{role}-column.")
         if found:
             places[role] = found[0]
-        elif given is not None or role != "time":
+        elif given is not None or role not in {*OPTIONAL, REST}:
             missing = f"no {role} column" if given is None else f"no column {given!r}"
             listed = ", ".join(repr(name[:40]) for name in names[:30])
             raise UserError(
@@ -68,4 +75,16 @@ def choose(names: Sequence[str], wanted: Wanted, source: str) -> dict[str, int]:
             )
     if len(set(places.values())) < len(places):
         raise UserError(f"In {source}, the {', '.join(places)} columns must all be different columns.")
+    if REST in wanted:
+        others = (
+            place
+            for place, name in enumerate(names)
+            if place not in places.values() and not _INDEX.fullmatch(name)
+        )
+        places |= {REST + names[place]: place for place in others}
     return places
+
+
+def noted(names: Sequence[str], places: Mapping[str, int]) -> dict[str, str]:
+    """A table's metadata: the name of each role's column."""
+    return {role: names[place] for role, place in places.items()}

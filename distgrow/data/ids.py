@@ -13,6 +13,7 @@ from distgrow.errors import UserError
 # strings from anywhere else stays one.
 UNTYPED = pa.large_binary()
 TEXT = pa.large_string()
+LONGEST = 65_536  # bytes of an id
 _NUMBER = r"^-?\d+(\.0)?$"
 _MISSING_NUMBERS = pa.array(["na", "n/a", "nan", "null", "none", "\\n", "<na>"])
 # What some value of a column is like. The whole column's traits decide how each value is read.
@@ -33,12 +34,33 @@ def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
         column = column.cast(column.type.value_type)
     if pa.types.is_string_view(column.type):
         column = column.cast(TEXT)
+    if column.null_count == len(column):
+        return np.full(len(column), -1, np.int32), pa.array([], column.type)
+    if dense := _dense(column):
+        return dense
     encoded = pc.dictionary_encode(column).combine_chunks()
     return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
 
 
+def _dense(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array] | None:
+    """Integers that lie close together are numbered by a table, several times faster than by hashing."""
+    if not pa.types.is_integer(column.type) or column.null_count or not len(column):
+        return None
+    values = column.to_numpy()
+    low, high = int(values.min()), int(values.max())
+    if high - low > min(16 * len(values), 1 << 26) or high >= 2**63:
+        return None
+    slots, number = values.astype(np.int64, copy=False) - low, np.zeros(high - low + 1, np.int32)
+    number[slots] = 1
+    used = np.flatnonzero(number)
+    number[used] = np.arange(len(used), dtype=np.int32)
+    return number[slots], pa.array(used + low, column.type)
+
+
 def numbered(values: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """As `distinct`, with the values sorted."""
+    if dense := _dense(values):
+        return dense
     codes, known = distinct(values)
     order = pc.sort_indices(known).to_numpy()
     return np.append(inverse(order), np.int32(-1))[codes], known.take(order)
@@ -86,6 +108,8 @@ def traits_of(values: pa.Array, role: str) -> Traits:
                 f"The {role} ids are floats too large to be exact. Store them as integers or text."
             )
         return Traits(["fraction"] if pc.any(pc.greater(values, pc.floor(values))).as_py() else [])
+    if (pc.max(pc.binary_length(values.cast(TEXT))).as_py() or 0) > LONGEST:
+        raise UserError(f"A {role} id is longer than {LONGEST:,} bytes. Is a quote left open?")
     numbers = _texts(values)[1].drop_null()
     if not pc.all(pc.match_substring_regex(numbers, _NUMBER), min_count=0).as_py():
         return Traits(["word"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,12 +23,12 @@ FILES = (_MANIFEST, *(f"{name}.arrow" for name in _TABLES))
 
 @dataclass(frozen=True)
 class Prepared:
-    events: (
-        pa.Table
-    )  # item (its row in `items`); time, if the log has one; part (0, 1, 2), if a split is given
+    # item (its row in `items`); time, if the log has one; part (0, 1, 2) of a given split; new, since a run
+    events: pa.Table
     users: pa.Table  # id, events (how many)
-    items: pa.Table  # id
+    items: pa.Table  # id; vector, if any were given
     dropped: int = 0  # rows that had no user or no item
+    notes: dict[str, Any] = field(default_factory=dict, compare=False)  # on how it was read
 
     @cached_property
     def item(self) -> np.ndarray:
@@ -51,10 +51,32 @@ class Prepared:
     def item_ids(self) -> pa.Array:
         return _whole(self.items["id"])
 
+    @cached_property
+    def vectors(self) -> np.ndarray | None:
+        """[items, width] in fp16, of length one, or zero for an item that has none."""
+        if "vector" not in self.items.column_names:
+            return None
+        return _whole(self.items["vector"]).flatten().to_numpy().reshape(len(self.items), -1)
+
+    @cached_property
+    def new(self) -> np.ndarray | None:
+        """Which events the run that is being continued did not have."""
+        return self.events["new"].to_numpy().view(bool) if "new" in self.events.column_names else None
+
+    def counts(self) -> dict[str, int]:
+        return {name: len(getattr(self, name)) for name in _TABLES}
+
     def summary(self) -> dict[str, Any]:
-        counts = {name: len(getattr(self, name)) for name in _TABLES}
+        """Its counts are as read, before any filter."""
         order = "time" if "time" in self.events.column_names else "file"
-        return {**counts, "dropped_rows": self.dropped, "order": order}
+        more = {name: self.notes[name] for name in ("columns", "filtered") if name in self.notes}
+        return {
+            **self.notes.get("read", self.counts()),
+            "dropped_rows": self.dropped,
+            "order": order,
+            "kept": self.counts(),
+            **more,
+        }
 
     @cached_property
     def fingerprint(self) -> str:
@@ -68,6 +90,8 @@ class Prepared:
                 whole = pa.LargeListArray.from_arrays([0, len(text)], text)
                 digest.update(b"\0" * (some.start > 0))
                 digest.update(pc.binary_join(whole, pa.scalar("\0", text.type))[0].as_buffer())
+        if self.vectors is not None:
+            digest.update(self.vectors.data)
         return digest.hexdigest()
 
     def save(self, folder: files.Location) -> None:
@@ -77,7 +101,7 @@ class Prepared:
                 table = getattr(self, name).combine_chunks()
                 with pa.ipc.new_file(str(draft / f"{name}.arrow"), table.schema) as writer:
                     writer.write_table(table)
-            files.write_json(draft / _MANIFEST, self.summary())
+            files.write_json(draft / _MANIFEST, self.summary() | {"notes": self.notes})
 
 
 def is_prepared(folder: files.Location) -> bool:
@@ -95,7 +119,7 @@ def load(folder: files.Location) -> Prepared:
                 tables[name] = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         except (OSError, pa.ArrowInvalid) as error:
             raise Damaged(f"{folder / name}.arrow is missing or damaged ({error}).") from error
-    return Prepared(**tables, dropped=manifest["dropped_rows"])
+    return Prepared(**tables, dropped=manifest["dropped_rows"], notes=manifest.get("notes", {}))
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:

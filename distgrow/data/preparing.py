@@ -1,129 +1,92 @@
-"""From a log to prepared data, in memory that does not grow with the log.
+"""From a request to prepared data, and an account of what was read, chosen and dropped."""
 
-Every stage is a set of tasks on a few million rows each, which threads or a cluster's nodes run:
-
-1. A chunk of the log is read, and its ids are numbered within the chunk.
-2. Its distinct ids are dealt into ranges, which a sample has made about equal in events.
-3. Each range's ids, from all chunks, are sorted and numbered.
-4. A chunk's events get those numbers, and are dealt to their users' ranges.
-5. Each range's events are put in order of user and time.
-"""
-
-from __future__ import annotations
-
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow import files
-from distgrow.data import ids, prepared, reader, shelf, times
-from distgrow.data.arrays import containing, offsets_of, stable_order
-from distgrow.data.columns import Wanted
+from distgrow.data import filters, ids, prepared, reader, vectors
+from distgrow.data.numbering import Workshop, numbered
 from distgrow.data.prepared import Prepared
-from distgrow.data.shelf import Shelf, Ticket
+from distgrow.data.request import Request
 from distgrow.errors import UserError
 from distgrow.messages import logger
 
-ROLES = ("user", "item")
-_THREADS = 4  # each holds a chunk several times over
-_SAMPLED = 500  # ids of a whole chunk
+__all__ = ["Request", "Workshop", "announced", "keep", "prepare"]
 
 
-def on_threads(work: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
-    if len(tasks) == 1:
-        return [work(tasks[0])]
-    with ThreadPoolExecutor(min(_THREADS, pa.cpu_count())) as pool:
-        return list(pool.map(work, tasks))
-
-
-@dataclass(frozen=True)
-class Workshop:
-    """Who runs the tasks, and where their tables wait."""
-
-    folder: Path | None = None  # for this process's working files
-    each: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]] = on_threads
-    shared: files.Location | None = None
-
-    def shelf(self) -> Shelf:
-        return shelf.Shared(self.shared) if self.shared else shelf.Local(self.folder)
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    rows: int
-    codes: Ticket  # each row's place among the distinct values of each role
-    others: Ticket  # its time, and its part of a given split
-    values: dict[str, Ticket]
-    sample: dict[str, pa.Array]
-    time: pa.DataType | None
-
-
-@dataclass(frozen=True)
-class _Rule:
-    """How a role's values become ids, and the first id of each range but the first."""
-
-    role: str
-    kind: pa.DataType
-    traits: ids.Traits = frozenset()
-    edges: pa.Array = None
-
-    def typed(self, values: pa.Array) -> pa.Array:
-        return (
-            values.cast(self.kind)
-            if self.kind != ids.UNTYPED or values.type == self.kind
-            else ids.untyped(values)
-        )
-
-    def traits_in(self, values: Ticket) -> ids.Traits:
-        with ids.readable(self.role):
-            return ids.traits_of(self.typed(values()["id"].combine_chunks()), self.role)
-
-    def ids(self, values: pa.Array) -> pa.Array:
-        with ids.readable(self.role):
-            return ids.canonical(self.typed(values), self.traits)
-
-
-@dataclass(frozen=True)
-class Request:
-    """A log, and how to read it. The events of `valid` and `test` follow each user's others."""
-
-    log: reader.Log
-    valid: reader.Log = None
-    test: reader.Log = None
-    user_column: str | int | None = None
-    item_column: str | int | None = None
-    time_column: str | int | None = None
-
-    @property
-    def wanted(self) -> Wanted:
-        given = {"user": self.user_column, "item": self.item_column, "time": self.time_column}
-        return {role: None if column is None else str(column) for role, column in given.items()}
-
-    @property
-    def logs(self) -> dict[int | None, reader.Log]:
-        """By their part of a given split."""
-        if (self.valid is None) != (self.test is None):
-            raise UserError("Give --valid and --test together.")
-        return {None: self.log} if self.valid is None else dict(enumerate([self.log, self.valid, self.test]))
+def prepare(request: Request, workshop: Workshop = Workshop()) -> Prepared:  # noqa: B008
+    """Read a log, or open prepared data."""
+    named = [files.locate(part) for part in reader.parts(request.log) if reader.is_named(part)]
+    if folders := [location for location in named if prepared.is_prepared(location)]:
+        if len(reader.parts(request.log)) > 1 or len(request.logs) > 1:
+            raise UserError(f"{folders[0]} is prepared data, which cannot be joined with other files.")
+        if len(request.wanted) > 3:
+            raise UserError(
+                f"{folders[0]} is prepared data, which has no ratings or event types to filter by."
+            )
+        data = prepared.load(folders[0])
+    else:
+        tasks = [
+            partial(request.tables, source, part)
+            for part, log in request.logs.items()
+            for source in reader.sources(log)
+        ]
+        data = numbered(tasks, workshop)
+        met = data.notes.pop("type", [])
+        if absent := [name for name in request.types if name not in met]:
+            raise UserError(
+                f"No event has the type {absent[0]!r}. "
+                f"The log's types include {', '.join(map(repr, met[:20]))}."
+            )
+    data = filters.filtered(data, request, workshop.folder)
+    if request.item_vectors is None:
+        return data
+    names, given = vectors.read_vectors(request.item_vectors)
+    if not (shared := int((ids.Index(data.item_ids).find(names) >= 0).sum())):
+        raise UserError(f"None of the items that have vectors, such as {names[0]}, is in the log.")
+    data = replace(
+        data, notes={"read": data.counts()} | data.notes | {"vectors": [len(names), len(names) - shared]}
+    )
+    return vectors.with_items(data, [], [*vectors.described(data), (names, given)], workshop.folder)
 
 
 def announced(data: Prepared) -> Prepared:
-    summary = data.summary()
+    summary, notes = data.summary(), data.notes
     logger.info("Read {events:,} events of {users:,} users on {items:,} items.".format(**summary))
-    if data.dropped:
-        logger.warning("Dropped %d rows that have no user or no item.", data.dropped)
+    if chosen := [
+        f"{role} {' or '.join(map(repr, names))}" for role, names in notes.get("columns", {}).items()
+    ]:
+        logger.info("Columns: %s.", ", ".join(chosen))
     if summary["order"] == "file":
         logger.warning(
             "No time column was found, so events are taken in file order. --time-column names one."
         )
+    elif chosen:
+        first, last = (end.cast("string") for end in pc.min_max(data.time).values())
+        logger.info(
+            "Times run from %s to %s%s.", first, last, f", read {notes['dates']}" if "dates" in notes else ""
+        )
+    if data.dropped:
+        logger.warning("Dropped %d rows that have no user or no item.", data.dropped)
+    for role, blank in notes.get("blank", {}).items():
+        if blank > (rows := summary["events"] + data.dropped) / 2:
+            name = notes["columns"][role][0]
+            logger.warning(
+                f"The {role} column {name!r} is empty in {blank / rows:.0%} of the rows. "
+                f"--{role}-column names another."
+            )
+    if "filtered" in notes:
+        why = ", ".join(f"{count:,} {reason}" for reason, count in notes["filtered"].items())
+        logger.info(
+            "Filtered out %s. %s",
+            why,
+            "Kept {events:,} events of {users:,} users on {items:,} items.".format(**data.counts()),
+        )
+    if "vectors" in notes:
+        logger.info("Read vectors of {:,} items, {:,} of which have no event.".format(*notes["vectors"]))
     return data
 
 
@@ -133,190 +96,3 @@ def keep(data: Prepared, folder: files.Location) -> dict[str, Any]:
     elif prepared.load(folder).fingerprint != announced(data).fingerprint:
         raise UserError(f"{folder} holds other prepared data. Choose another --out.")
     return data.summary()
-
-
-def prepare(request: Request, workshop: Workshop = Workshop()) -> Prepared:
-    """Read a log, or open prepared data."""
-    logs, wanted = request.logs, request.wanted
-    named = [files.locate(part) for part in reader.parts(request.log) if reader.is_named(part)]
-    if folders := [location for location in named if prepared.is_prepared(location)]:
-        if len(reader.parts(request.log)) > 1 or len(logs) > 1:
-            raise UserError(f"{folders[0]} is prepared data, which cannot be joined with other files.")
-        return prepared.load(folders[0])
-    tasks: list[Any] = [(source, part) for part, each in logs.items() for source in reader.sources(each)]
-    chunks = list(itertools.chain(*workshop.each(partial(_read, wanted, workshop.shelf()), tasks)))
-    if len({chunk.time is None for chunk in chunks}) > 1:
-        raise UserError("Some of the log's files have a time column and some have none.")
-    if not (chunks := [chunk for chunk in chunks if chunk.rows]):
-        raise UserError("The log has no events.")
-    rows, time = sum(chunk.rows for chunk in chunks), times.common([chunk.time for chunk in chunks])
-    rules = [_rule(role, chunks, rows, workshop) for role in ROLES]
-
-    dealt = workshop.each(partial(_deal_ids, rules, workshop.shelf()), chunks)
-    merged = {
-        role: workshop.each(
-            partial(_number, workshop.shelf()), list(zip(*(d[role][1:] for d in dealt), strict=True))
-        )
-        for role in ROLES
-    }
-    first = {role: offsets_of(np.array([size for size, _ in merged[role]])) for role in ROLES}
-    if not first["user"][-1]:
-        raise UserError("The log has no events: every row lacks a user or an item.")
-    users, items = (_joined([tickets[0] for _, tickets in merged[role]], workshop) for role in ROLES)
-    tasks = [
-        (chunk, {role: [dealt[n][role][0], *(t[n + 1] for _, t in merged[role])] for role in ROLES})
-        for n, chunk in enumerate(chunks)
-    ]
-    del chunks, dealt, merged  # a stage's files go with its last ticket
-    sent = workshop.each(partial(_deal_events, first, time, workshop.shelf()), tasks)
-    tasks = list(
-        zip(
-            itertools.pairwise(first["user"]),
-            zip(*(tickets for _, _, tickets in sent), strict=True),
-            strict=True,
-        )
-    )
-    if blank := sum(count for count, _, _ in sent):
-        who = users["id"][next(user for count, user, _ in sent if count)]
-        raise UserError(f"{blank:,} events have no time; the first is of user {who}. Fill or remove them.")
-    del sent
-    ordered = workshop.each(partial(_order, workshop.shelf()), tasks)
-    del tasks
-    events, counts = (_joined(tickets, workshop) for tickets in zip(*ordered, strict=True))
-    return Prepared(events, users.append_column("events", counts["events"]), items, rows - len(events))
-
-
-def _joined(tickets: Iterable[Ticket], workshop: Workshop) -> pa.Table:
-    return shelf.joined((ticket() for ticket in tickets), workshop.folder)
-
-
-def _read(wanted: Wanted, onto: Shelf, task: tuple[reader.Source, int | None]) -> list[_Chunk]:
-    def chunk(table: pa.Table) -> _Chunk:
-        codes, values, others, sample = {}, {}, {}, {}
-        for role in ROLES:
-            with ids.readable(role):
-                codes[role], values[role] = ids.distinct(table[role])
-            picked = codes[role][:: max(1, reader.CHUNK // _SAMPLED)]
-            sample[role] = values[role].take(picked[picked >= 0])
-        if "time" in table.column_names:
-            others["time"] = times.parse(table["time"])
-        if task[1] is not None:
-            others["part"] = np.full(len(table), task[1], np.int8)
-        tickets = onto.put([pa.table(codes), pa.table(others), *(pa.table({"id": values[r]}) for r in ROLES)])
-        time = others["time"].type if "time" in others else None
-        return _Chunk(
-            len(table), tickets[0], tickets[1], dict(zip(ROLES, tickets[2:], strict=True)), sample, time
-        )
-
-    return [chunk(table) for table in reader.chunks(task[0], wanted)]
-
-
-def _rule(role: str, chunks: list[_Chunk], rows: int, workshop: Workshop) -> _Rule:
-    kinds = {chunk.sample[role].type for chunk in chunks} - {pa.null()}
-    rule = _Rule(role, kinds.pop() if len(kinds) == 1 else ids.UNTYPED)
-    if not pa.types.is_integer(rule.kind):
-        rule = _Rule(
-            role,
-            rule.kind,
-            ids.Traits().union(*workshop.each(rule.traits_in, [c.values[role] for c in chunks])),
-        )
-    sample = pa.concat_arrays([rule.ids(chunk.sample[role]) for chunk in chunks]).drop_null().sort()
-    count = min(-(-rows // reader.CHUNK), len(sample))
-    return _Rule(
-        role, rule.kind, rule.traits, sample.take(np.arange(1, count) * len(sample) // max(1, count)).unique()
-    )
-
-
-def _by_range(number: np.ndarray, count: int) -> tuple[np.ndarray, list[slice]]:
-    """A stable order that brings each range together, and where each then lies."""
-    edges = offsets_of(np.bincount(number, minlength=count)).tolist()
-    order = np.argsort(number.astype(np.min_scalar_type(count)), kind="stable")
-    return order, [slice(*edge) for edge in itertools.pairwise(edges)]
-
-
-def _deal_ids(rules: list[_Rule], onto: Shelf, chunk: _Chunk) -> dict[str, list[Ticket]]:
-    """For each role: where each distinct value went, or −1, and then the ids for each range."""
-    known = {rule.role: rule.ids(chunk.values[rule.role]()["id"].combine_chunks()) for rule in rules}
-    used = {role: np.append(known[role].is_valid().to_numpy(False), False) for role in ROLES}
-    codes = dict(zip(ROLES, (column.to_numpy() for column in chunk.codes().columns), strict=True))
-    if any(known[role].null_count or codes[role].min() < 0 for role in ROLES):  # ids of dropped rows go too
-        whole = used["user"][codes["user"]] & used["item"][codes["item"]]
-        used = {role: np.bincount(codes[role][whole], minlength=len(used[role])) > 0 for role in ROLES}
-    dealt = {}
-    for rule in rules:
-        kept, places = np.flatnonzero(used[rule.role]), np.full(len(used[rule.role]), -1, np.int32)
-        order, spans = _by_range(ids.at_most(rule.edges, known[rule.role].take(kept)), len(rule.edges) + 1)
-        places[kept[order]], ordered = (
-            np.arange(len(kept)),
-            pa.table({"id": known[rule.role].take(kept[order])}),
-        )
-        dealt[rule.role] = onto.put([pa.table({"place": places}), *(ordered[span] for span in spans)])
-    return dealt
-
-
-def _number(onto: Shelf, tickets: Sequence[Ticket]) -> tuple[int, list[Ticket]]:
-    """How many ids a range has; those ids, and for each chunk the places of its own among them."""
-    parts = [ticket() for ticket in tickets]
-    places, known = ids.numbered(pa.concat_tables(parts)["id"])
-    each = np.split(places, np.cumsum([len(part) for part in parts])[:-1])
-    return len(known), onto.put([pa.table({"id": known}), *(pa.table({"place": some}) for some in each)])
-
-
-def _deal_events(
-    first: dict[str, np.ndarray],
-    time: pa.DataType | None,
-    onto: Shelf,
-    task: tuple[_Chunk, dict[str, list[Ticket]]],
-) -> tuple[int, int, list[Ticket]]:
-    """How many events have no time, the user of the first, and the events for each range of users."""
-    chunk, tickets = task
-    codes, others, columns = chunk.codes(), chunk.others(), {}
-    for role in ROLES:
-        went, *places = (ticket()["place"].to_numpy() for ticket in tickets[role])
-        numbers = np.concatenate(
-            [*(some + start for some, start in zip(places, first[role], strict=False)), [-1]]
-        )
-        columns[role] = numbers.astype(np.int32)[went][codes[role].to_numpy()]
-    if time is not None:
-        others = others.set_column(0, "time", times.cast(others["time"], time))
-    table = pa.table(columns | dict(zip(others.column_names, others.columns, strict=True)))
-    if min(column.min() for column in columns.values()) < 0:
-        table = table.filter((columns["user"] >= 0) & (columns["item"] >= 0))
-    user = table["user"].to_numpy()
-    if time is not None and (blank := table["time"].null_count):
-        return (
-            blank,
-            int(user[pc.index(pc.is_null(table["time"]), True).as_py()]),
-            onto.put([table[:0]] * (len(first["user"]) - 1)),
-        )
-    if len(first["user"]) == 2:
-        return 0, 0, onto.put([table])
-    order, spans = _by_range(containing(first["user"], user), len(first["user"]) - 1)
-    table = table.take(order)
-    return 0, 0, onto.put(table[span] for span in spans)
-
-
-def _order(onto: Shelf, task: tuple[tuple[int, int], Sequence[Ticket]]) -> list[Ticket]:
-    """A range's events, stably by user, part and time, and how many each user has."""
-    (low, high), tickets = task
-    table = pa.concat_tables([ticket() for ticket in tickets]).combine_chunks()
-    user, names = (
-        table["user"].to_numpy() - np.int32(low),
-        [n for n in ("time", "part", "item") if n in table.column_names],
-    )
-    counts = pa.table({"events": np.bincount(user, minlength=high - low)})
-    return onto.put([_by_user(table.select(names), user), counts])
-
-
-def _by_user(table: pa.Table, user: np.ndarray) -> pa.Table:
-    order = stable_order(user)
-    grouped = table.take(order)
-    if "time" not in table.column_names or not len(table):
-        return grouped
-    time, user = grouped["time"], user[order]
-    backwards = np.flatnonzero(pc.less(time[1:], time[:-1]).to_numpy())
-    if (user[backwards] != user[backwards + 1]).all():  # most logs are written as things happen
-        return grouped
-    keys = [(key, "ascending") for key in ("part", "time") if key in table.column_names]
-    by_time = pc.sort_indices(grouped, keys).to_numpy()
-    return grouped.take(by_time[stable_order(user[by_time])])

@@ -2,23 +2,26 @@
 
 import glob
 import io
+import lzma
 import os
+import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.fs
-import pyarrow.json
 import pyarrow.parquet
 
 from distgrow import files
-from distgrow.data import columns, ids
+from distgrow.data import columns, ids, json_lines
 from distgrow.data.arrays import runs_within, stretches
-from distgrow.data.text import read_text
+from distgrow.data.text import LONGEST_LINE, read_text
 from distgrow.errors import UserError
 from distgrow.remote import Remote
 
@@ -26,6 +29,9 @@ from distgrow.remote import Remote
 Log = Any
 CHUNK = 1 << 22  # rows
 _JSON_BYTES = 64 << 20
+_PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_TOO_LONG = "straddl"  # in pyarrow's words
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,11 @@ def is_named(log: Log) -> bool:
 def _reading(name: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, pa.ArrowException) as error:
-        raise UserError(f"Cannot read {name}: {error}") from error
+    except (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile) as error:
+        long = f"a line is longer than {LONGEST_LINE >> 20} MiB, or a quote is left open"
+        raise UserError(
+            f"Cannot read {name}: {long if _TOO_LONG in str(error) else str(error)[:500]}"
+        ) from error
 
 
 def sources(log: Log) -> list[Source]:
@@ -94,12 +103,27 @@ def chunks(source: Source, wanted: columns.Wanted) -> Iterator[pa.Table]:
         if source.groups is not None:
             yield from _from_parquet(filesystem.open_input_file(path), source, wanted)
             return
-        with filesystem.open_input_stream(path) as stream:
+        with _stream(source) as stream:
             json = stream.read(8).lstrip(b"\xef\xbb\xbf").startswith(b'{"')
-        if json or {".json", ".jsonl", ".ndjson"} & set(PurePosixPath(path).suffixes):
-            yield from _from_json(filesystem.open_input_stream(path), source, wanted)
+        if json or {".json", ".jsonl", ".ndjson"} & set(PurePosixPath(path.lower()).suffixes):
+            yield from _from_json(_stream(source), source, wanted)
         else:
-            yield from _gathered(read_text(lambda: filesystem.open_input_stream(path), wanted, source.name))
+            yield from _gathered(read_text(lambda: _stream(source), wanted, source.name))
+
+
+def _stream(source: Source) -> pa.NativeFile:
+    """A file's bytes, unpacked as its ending says."""
+    filesystem, path = source.opened
+    ending = PurePosixPath(path).suffix.lower()
+    if ending == ".xz":
+        return pa.PythonFile(lzma.open(filesystem.open_input_file(path)), "r")
+    if ending != ".zip":
+        return filesystem.open_input_stream(path, _PACKINGS.get(ending))
+    archive = zipfile.ZipFile(filesystem.open_input_file(path))
+    inside = [name for name in archive.namelist() if _visible(name) and not name.endswith("/")]
+    if len(inside) != 1:
+        raise UserError(f"{source.name} holds {len(inside)} files. Unpack it, and give the log itself.")
+    return pa.PythonFile(archive.open(inside[0]), "r")
 
 
 def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -107,7 +131,7 @@ def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     for table in tables:
         if sum(map(len, held)) >= CHUNK:
             yield pa.concat_tables(held)
-            held = []
+            held = [held[0][:0]]  # which has the metadata
         held.append(table)
     yield pa.concat_tables(held)
 
@@ -130,37 +154,63 @@ def read_ids(source: Log, role: str, column: str | None) -> pa.ChunkedArray:
     return read(source, {role: column})[role]
 
 
-def _from_memory(frame: Any, wanted: columns.Wanted, source: str = "the table") -> pa.Table:
+def _from_memory(frame: Any, wanted: columns.Wanted) -> pa.Table:
+    frame = frame.collect() if hasattr(frame, "collect_schema") and hasattr(frame, "collect") else frame
     if not hasattr(frame, "columns"):
         raise UserError(f"A log is a path, an Arrow table or a data frame, not {type(frame).__name__}.")
     names = list(getattr(frame, "column_names", frame.columns))
-    places = columns.choose([str(name) for name in names], wanted, source)
+    places = columns.choose([str(name) for name in names], wanted, "the table")
     try:
-        return pa.table({role: frame[names[place]] for role, place in places.items()})
+        found = {role: frame[names[place]] for role, place in places.items()}
+        return pa.table(found, metadata=columns.noted([str(name) for name in names], places))
     except pa.ArrowException as error:
         raise UserError(f"A column of the table mixes types: {error}") from error
 
 
 def _from_parquet(file: pa.NativeFile, source: Source, wanted: columns.Wanted) -> Iterator[pa.Table]:
+    """Folders named `key=value` on its path are columns too, as Hive and Spark write them."""
     with file:
         parquet = pyarrow.parquet.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False)
-        names = parquet.schema_arrow.names
+        own, folders = parquet.schema_arrow.names, re.findall(r"([^/=]+)=([^/]*)(?=/)", source.name)
+        keys = {
+            key: unquote(value).replace(_HIVE_NULL, "").encode() for key, value in folders if key not in own
+        }
+        # A column of the file itself wins over a folder's name.
+        extra = [
+            key
+            for key in keys
+            if not any(columns.matches([key], r, c) and columns.matches(own, r, c) for r, c in wanted.items())
+        ]
+        names = own + ([] if columns.REST in wanted else extra)
         places = columns.choose(names, wanted, source.name)
-        chosen = [names[place] for place in places.values()]
-        if not source.groups:
-            yield parquet.schema_arrow.empty_table().select(chosen).rename_columns(list(places))
-            return
-        for batch in parquet.iter_batches(CHUNK, source.groups, chosen):
-            yield pa.table(batch).select(chosen).rename_columns(list(places))
+        stored = [names[place] for place in places.values() if place < len(own)]
+        empty = parquet.schema_arrow.empty_table()
+        for batch in parquet.iter_batches(CHUNK, source.groups, stored) if source.groups else [empty]:
+            found = {
+                role: batch[names[at]]
+                if at < len(own)
+                else pa.repeat(pa.scalar(keys[names[at]], ids.UNTYPED), len(batch))
+                for role, at in places.items()
+            }
+            yield pa.table(found, metadata=columns.noted(names, places))
 
 
 def _from_json(stream: pa.NativeFile, source: Source, wanted: columns.Wanted) -> Iterator[pa.Table]:
+    """Only the wanted fields are parsed, so the others may be anything."""
     with io.BufferedReader(stream) as lines:
-        if not lines.peek(1):
+        if not lines.peek(1).strip():
             raise UserError(f"{source.name} is empty.")
-        while block := lines.read(_JSON_BYTES) + lines.readline():
-            if not block.isspace():
-                yield _from_memory(pyarrow.json.read_json(pa.BufferReader(block)), wanted, source.name)
+        places: dict[str, int] = {}
+        while block := lines.read(_JSON_BYTES):
+            if len(rest := lines.readline(LONGEST_LINE)) == LONGEST_LINE:
+                raise pa.ArrowInvalid(_TOO_LONG)
+            if (block := block + rest).isspace():
+                continue
+            if not places:
+                names = json_lines.fields(block, source.name)
+                places = columns.choose(names, wanted, source.name)
+            table = json_lines.parse(block, {role: names[place] for role, place in places.items()})
+            yield table.replace_schema_metadata(columns.noted(names, places))
 
 
 def _files(location: files.Location) -> list[files.Location]:
@@ -177,10 +227,14 @@ def _files(location: files.Location) -> list[files.Location]:
 
 
 def _inside(root: files.Location) -> list[files.Location]:
-    """Spark and others leave `_SUCCESS` and `.crc` files beside the data."""
     if not root.is_dir():
         return [root] if root.is_file() else []
     filesystem, folder = Source("", None, root).opened
     entries = filesystem.get_file_info(pyarrow.fs.FileSelector(folder, recursive=True))
     names = sorted(str(PurePosixPath(entry.path).relative_to(folder)) for entry in entries if entry.is_file)
-    return [root / name for name in names if not any(part[0] in "._" for part in name.split("/"))]
+    return [root / name for name in names if _visible(name)]
+
+
+def _visible(name: str) -> bool:
+    """Spark and others leave `_SUCCESS` and `.crc` files beside the data."""
+    return not any(part.startswith((".", "_")) and "=" not in part for part in name.split("/"))

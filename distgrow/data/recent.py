@@ -16,10 +16,16 @@ RECENT_SHARE = 0.05  # of the events, where times are plain numbers
 
 
 def recent_counts(data: Prepared, histories: Histories) -> np.ndarray:
-    groups = [histories[users] for users in runs_within(histories.lengths, STRETCH)]
-    parts = (data.events.select(["time", "item"]).take(ranges(some.start, some.lengths)) for some in groups)
-    events, counts = shelf.joined(parts, None), np.zeros(len(data.items), np.float32)
-    np.add.at(counts, events["item"].filter(_latest(events["time"].chunk(0))).to_numpy(), np.float32(1))
+    """Where the log has no times, each user's last event is recent."""
+    counts, lengths = np.zeros(len(data.items), np.float32), histories.lengths
+    if "time" not in data.events.column_names:
+        recent = data.item[histories.stop[lengths > 0] - 1]
+    else:
+        groups = (histories[users] for users in runs_within(lengths, STRETCH))
+        parts = (data.events.take(ranges(some.start, some.lengths)) for some in groups)
+        events = data.events if lengths.sum() == len(data.item) else shelf.joined(parts, None)
+        recent = events["item"].filter(_latest(events["time"].chunk(0))).to_numpy()
+    np.add.at(counts, recent, np.float32(1))
     return counts
 
 

@@ -14,6 +14,8 @@ from distgrow.data.prepared import Prepared
 from distgrow.errors import UserError
 
 SAMPLED_USERS = 4000
+MOST_HISTORY_READ = 1 << 26  # the length of one user's history, times their held-out events
+REPLAYED = 8  # events before a user's new ones
 MOST_HELD_OUT = 0.05  # of the events, where the split is free to choose
 
 
@@ -28,6 +30,17 @@ class Split:
     def training(self, data: Prepared) -> Histories:
         return Histories(data.item, data.offsets[:-1], self.train_stop)
 
+    def learned(self, data: Prepared) -> Histories:
+        """What batches are made of. A run that continues another learns the new events, and a few before."""
+        if data.new is None:
+            return self.training(data)
+        places, start = np.flatnonzero(data.new)[::-1], self.train_stop.copy()
+        start[containing(data.offsets, places)] = places  # the earliest is written last
+        start = np.where(
+            start < self.train_stop, np.maximum(start - REPLAYED, data.offsets[:-1]), self.train_stop
+        )
+        return Histories(data.item, start, self.train_stop)
+
 
 def cases(data: Prepared, places: np.ndarray) -> tuple[Histories, np.ndarray]:
     """For held-out events: everything that their users did before, and the items to predict."""
@@ -41,7 +54,10 @@ def make_split(data: Prepared, settings: Settings) -> Split:
     if settings.data.split_at is not None and kind != "time":
         raise UserError("--split-at goes with --split time.")
     split = _SPLITS[kind](data, settings, np.random.default_rng(settings.seed))
-    if not (len(split.valid) and len(split.test) and (split.training(data).lengths > 1).any()):
+    split = Split(
+        split.train_stop, *(_affordable(data, _unlearned(data, each)) for each in (split.valid, split.test))
+    )
+    if not (len(split.valid) and len(split.test) and (split.learned(data).lengths > 1).any()):
         raise UserError(
             f"The log is too small for the {kind} split: its {len(data.item):,} events of "
             f"{len(data.users):,} users leave {np.maximum(split.training(data).lengths - 1, 0).sum():,} to "
@@ -51,8 +67,27 @@ def make_split(data: Prepared, settings: Settings) -> Split:
     return split
 
 
+def _unlearned(data: Prepared, places: np.ndarray) -> np.ndarray:
+    return places if data.new is None else places[data.new[places]]
+
+
+def _affordable(data: Prepared, places: np.ndarray) -> np.ndarray:
+    """Each held-out event is ranked against its whole history, so a huge user's are thinned out evenly."""
+    users, first, count = np.unique(containing(data.offsets, places), return_index=True, return_counts=True)
+    every = -(-count * np.diff(data.offsets)[users] // MOST_HISTORY_READ)
+    return places[(np.arange(len(places)) - np.repeat(first, count)) % np.repeat(every, count) == 0]
+
+
+def _ending_anew(data: Prepared, users: np.ndarray, events: int) -> np.ndarray:
+    """Those whose last events are all new to the run that is being continued."""
+    if data.new is None:
+        return users
+    return users[data.new[data.offsets[users + 1, None] - 1 - np.arange(events)].all(1)]
+
+
 def _sample(data: Prepared, users: np.ndarray, events_each: int, rng: np.random.Generator) -> np.ndarray:
-    most = min(SAMPLED_USERS, max(1, int(MOST_HELD_OUT * len(data.item) / events_each)))
+    events = len(data.item) if data.new is None else np.count_nonzero(data.new)
+    most = min(SAMPLED_USERS, max(1, int(MOST_HELD_OUT * events / events_each)))
     return np.sort(rng.permutation(users)[:most])
 
 
@@ -63,11 +98,13 @@ def _last_two(data: Prepared, users: np.ndarray) -> Split:
 
 
 def _default(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
-    return _last_two(data, _sample(data, np.flatnonzero(np.diff(data.offsets) >= 3), 2, rng))
+    return _last_two(
+        data, _sample(data, _ending_anew(data, np.flatnonzero(np.diff(data.offsets) >= 3), 2), 2, rng)
+    )
 
 
 def _leave_one_out(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
-    return _last_two(data, np.flatnonzero(np.diff(data.offsets) >= 3))
+    return _last_two(data, _ending_anew(data, np.flatnonzero(np.diff(data.offsets) >= 3), 2))
 
 
 def _by_time(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:

@@ -9,7 +9,9 @@ import pyarrow.csv
 from distgrow.data import columns, ids
 from distgrow.errors import UserError
 
-_DELIMITERS = ",\t;|"
+LONGEST_LINE = 8 << 20  # bytes
+_COLONS = "\x1f"  # stands for `::`
+_DELIMITERS = ",\t;|" + _COLONS
 _HEADER_LINES = 20
 _HEADER_BYTES = 1 << 20
 
@@ -25,23 +27,28 @@ def read_text(
     lines = [line.decode("utf-8-sig", errors="replace") for line in head.splitlines()[:_HEADER_LINES]]
     if not any(line.strip() for line in lines):
         raise UserError(f"{source} is empty.")
+    if len(head) == _HEADER_BYTES and len(lines) == 1:
+        raise UserError(f"The first line of {source} is longer than {_HEADER_BYTES >> 20} MiB.")
     start, delimiter, names = _layout(lines, wanted)
     places = columns.choose(names, wanted, source)
     has_header = any(
         columns.matches([names[place]], role, None if columns.by_position(wanted[role]) else wanted[role])
         for role, place in places.items()
+        if role in wanted
     )
     kept = {str(place): role for role, place in places.items()}
+    notes = columns.noted(names if has_header else [f"column {n + 1}" for n in range(len(names))], places)
     with open_file() as stream:
         blocks = pyarrow.csv.open_csv(
-            stream,
+            pa.TransformInputStream(stream, _Colons()) if delimiter == _COLONS else stream,
             pyarrow.csv.ReadOptions(
                 column_names=[str(place) for place in range(len(names))],
                 skip_rows=start,
-                block_size=8 << 20,
+                block_size=LONGEST_LINE,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
+                quote_char=delimiter != _COLONS and '"',
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "error" if row.text.strip(_DELIMITERS + " ") else "skip",
             ),
@@ -52,9 +59,27 @@ def read_text(
                 },
             ),
         )
-        yield blocks.schema.empty_table().rename_columns(kept)
+        yield blocks.schema.empty_table().rename_columns(kept).replace_schema_metadata(notes)
         for number, block in enumerate(blocks):
             yield pa.table(block).slice(int(has_header and not number)).rename_columns(kept)
+
+
+class _Colons:
+    """pyarrow takes a delimiter of one byte, so `::` is turned into one on the way."""
+
+    def __init__(self) -> None:
+        self._held = b""
+
+    def __call__(self, block: pa.Buffer) -> bytes:
+        text = (self._held + block.to_pybytes()).replace(b"::", _COLONS.encode())
+        self._held = b":" if len(block) and text.endswith(b":") else b""
+        return text[: len(text) - len(self._held)]
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    if delimiter == _COLONS:
+        return line.split("::")
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
 
 
 def _layout(lines: list[str], wanted: columns.Wanted) -> tuple[int, str, list[str]]:
@@ -73,7 +98,7 @@ def _layout(lines: list[str], wanted: columns.Wanted) -> tuple[int, str, list[st
         return named, 0 if named else len(names)
 
     readings = [
-        (number, delimiter, next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)))
+        (number, delimiter, _fields(line, delimiter))
         for number, line in enumerate(lines)
         for delimiter in _DELIMITERS
         if line.strip(_DELIMITERS + " ")

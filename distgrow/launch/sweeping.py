@@ -50,6 +50,8 @@ def run_sweep(
         (trained.settings.flat() if trained else {}) | (search.space.fixed if search.space else {}) | changes
     )
     stored = Settings().updated(sweep.recorded["settings"]) if sweep.manifest.exists() else None
+    if data.new is not None and not (trained and search.space and not search.space.trained):
+        raise UserError("A run that continued another can only have its ranking settings swept.")
     base, split = settled(data, changes, stored)
     space = search.space or default_space(base, len(data.items), {} if trained else changes)
     space.check(base, len(data.items))

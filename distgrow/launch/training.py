@@ -7,6 +7,7 @@ from distgrow.catalog.team import Team
 from distgrow.config import Settings, chosen
 from distgrow.data.prepared import Prepared
 from distgrow.data.split import Split, make_split
+from distgrow.errors import UserError
 from distgrow.launch.connection import cluster_address
 from distgrow.launch.job import Crew, Workers
 from distgrow.launch.launcher import Caller, Launch, launched, local_crew
@@ -15,7 +16,7 @@ from distgrow.messages import logger
 from distgrow.run import claim
 from distgrow.run.folder import Run
 from distgrow.scratch import release_memory
-from distgrow.training import catalog, defaults, loop, planning
+from distgrow.training import catalog, continuing, defaults, loop, planning
 from distgrow.tuning.sweep import Sweep
 
 LONG_JOB = 20_000_000  # targets
@@ -30,18 +31,30 @@ def settled(data: Prepared, changes: dict[str, Any], stored: Settings | None) ->
     elif "data.split" not in changes and asked.data.split_at is not None:
         asked = asked.updated({"data.split": "time"})
     split = make_split(data, asked)
-    return defaults.resolve(asked, split.training(data), len(data.items), stored), split
+    return defaults.resolve(asked, split.learned(data), len(data.items), stored, data.new is not None), split
 
 
 def fit_run(
-    folder: files.Location, data: Prepared, changes: dict[str, Any], workers: Workers, address: str | None
+    folder: files.Location,
+    data: Prepared,
+    changes: dict[str, Any],
+    workers: Workers,
+    address: str | None,
+    parent: Run | None = None,
 ) -> dict[str, Any]:
+    """With a `parent`, `data` is the join of its data and newer events."""
     run = Run(folder)
+    if data.new is not None and parent is None and (not run.manifest.exists() or catalog.lacks_catalog(run)):
+        raise UserError("This is the data of a run that continued another. Give its log, and --from.")
     settings, split = settled(data, changes, run.stored_settings())
     run.check_same(settings, data)
     sizes, train = defaults.Sizes.of(split.training(data), len(data.items)), settings.train
     long_job = (
-        min(chosen(train.epochs) * sizes.targets, (train.max_steps or 2**40) * chosen(train.batch)) > LONG_JOB
+        min(
+            chosen(train.epochs) * defaults.Sizes.of(split.learned(data), 0).targets,
+            (train.max_steps or 2**40) * chosen(train.batch),
+        )
+        > LONG_JOB
     )
 
     def needs(crew: Crew) -> tuple[defaults.Sizes, Settings, int, str, float]:
@@ -64,11 +77,11 @@ def fit_run(
             seen = "kept" if settings.data.keep_seen else "dropped"
             logger.info("Split: %s, with seen items %s.", settings.data.split, seen)
             with console.following(run):
-                if (
-                    catalog.lacks_catalog(run)
-                    and planning.partition_bytes(sizes, settings, 1) < SMALL_PARTITION
-                ):
-                    catalog.partition(run, Team())
+                if catalog.lacks_catalog(run):
+                    if parent:
+                        continuing.inherit(run, parent)
+                    elif planning.partition_bytes(sizes, settings, 1) < SMALL_PARTITION:
+                        catalog.partition(run, Team())
                 state = supervised(launch, "distgrow.training.loop:train")
         files.remove(run.metrics)
     return state

@@ -141,12 +141,14 @@ class Network(nn.Module):
             loss = loss + entropy(lse[:, -1])
         return (loss * upload(weight, device)).sum()
 
+    def embed(self, items: np.ndarray) -> Tensor:
+        trip = self.table.trip(items)
+        top, rows = self.tree.paths(trip.columns[0])
+        return trip.back(self._embed(top, *self.table.lookup(rows)))
+
     def _encode_padded(self, histories: Histories, most: int) -> Tensor:
         items, real = histories.latest(most)
-        trip = self.table.trip(items.ravel())
-        top, rows = self.tree.paths(trip.columns[0])
-        x = trip.back(self._embed(top, *self.table.lookup(rows)))
-        return self.encoder(x.view(*items.shape, -1), real, last=True)[:, 0]
+        return self.encoder(self.embed(items.ravel()).view(*items.shape, -1), real, last=True)[:, 0]
 
     def encode(self, histories: Histories) -> Tensor:
         """User vectors of non-empty histories. Each worker encodes a share, and all get the whole."""

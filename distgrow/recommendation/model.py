@@ -1,6 +1,7 @@
 """A trained model, in the user's own ids."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import pyarrow as pa
 
 from distgrow.catalog.team import Team
 from distgrow.config import chosen
-from distgrow.data import ids, prepared, preparing, reader
+from distgrow.data import ids, preparing, reader
 from distgrow.data.arrays import offsets_of
 from distgrow.data.histories import Histories
+from distgrow.data.prepared import Prepared
+from distgrow.data.recent import recent_counts
 from distgrow.errors import UserError
-from distgrow.files import Location
 from distgrow.messages import logger
+from distgrow.recommendation import vectors
 from distgrow.recommendation.ranking import Ranker, chunks
 from distgrow.run.folder import Run
 from distgrow.run.loading import load_network, with_memory
@@ -22,11 +25,20 @@ from distgrow.run.loading import load_network, with_memory
 class Model:
     """What `distgrow.train` and `distgrow.load` return."""
 
-    def __init__(self, path: Location) -> None:
-        self.run = Run(path)
-        self._model = with_memory(self.run, load_network(self.run, Team())[0])
-        self._ranker = Ranker(self._model)
-        self._users, self._items = ids.Index(self.run.data.user_ids), ids.Index(self.run.data.item_ids)
+    def __init__(self, run: Run, team: Team | None = None) -> None:
+        """With a team, every worker holds a shard and must make the same requests."""
+        self.run, (self.network, self.step) = run, load_network(run, team or Team())
+        self._model = with_memory(run, self.network)
+        self._ranker = Ranker(self._model, popularity=lambda: self._recent)
+        self.users, self.items = ids.Index(run.data.user_ids), ids.Index(run.data.item_ids)
+        self._everyone = Histories(run.data.item, run.data.offsets[:-1], run.data.offsets[1:])
+
+    @cached_property
+    def _recent(self) -> np.ndarray:
+        """Counts among the latest events. All events break ties."""
+        tree = self.network.tree
+        ever = tree.count[tree.row]
+        return recent_counts(self.run.data, self._everyone) + (ever + 1) / (ever.max() + 2)
 
     def recommend(self, users: Any = None, k: int = 10, **options: Any) -> pa.Table:
         """A table of `user_id, rank, item_id, score`. The options are those of `stream`."""
@@ -39,83 +51,142 @@ class Model:
         *,
         history: reader.Log = None,
         items: Any = None,
+        exclude: Any = None,
         keep_seen: bool | None = None,
-        user_column: str | None = None,
-        item_column: str | None = None,
-        time_column: str | None = None,
+        **reading: Any,
     ) -> Iterator[pa.Table]:
         """Recommendations, a few thousand users at a time.
 
         They are for `users` (ids, or a file of them), or the users of the log `history`, or else everyone.
-        `items` (ids, or a file) limits the candidates. `score` is the log probability of the next item.
+        `items` and `exclude` (ids, or files) limit the candidates. `score` is the log probability of the next
+        item. With `users` or `history`, the column `popular` marks those who have no known event. `reading`
+        takes `user_column`, `item_column`, `time_column` and `time_format`.
         """
-        if k < 1:
-            raise UserError(f"k must be at least 1, not {k}.")
         if users is not None and history is not None:
             raise UserError("Give users or a history, not both.")
+        request, k = preparing.Request(history, **reading), self._checked(k)
         if history is None:
-            names, histories = self._stored(users, user_column)
+            names, histories = self._stored(users, request.wanted["user"])
         else:
-            request = preparing.Request(history, None, None, user_column, item_column, time_column)
-            names, histories = self._brought(preparing.prepare(request))
+            names, histories = self._brought(
+                history if isinstance(history, Prepared) else preparing.prepare(request)
+            )
         if strangers := int((histories.lengths == 0).sum()):
             logger.warning(
-                "%d of %d users have no known event, and get popular items.", strangers, len(names)
+                "%d of %d users have no known event, and get recently popular items.", strangers, len(names)
             )
-        ranker = self._ranker if items is None else Ranker(self._model, self._candidates(items, item_column))
-        drop_seen = not (chosen(self.run.settings.data.keep_seen) if keep_seen is None else keep_seen)
-        k = min(k, len(self.run.data.items))
+        ranker = self.ranker(*self._limits(items, exclude, request.wanted["item"]))
         for chunk in chunks(histories, k):
-            found, scores = ranker.rank(histories[chunk], k, drop_seen)
-            if (scores == np.inf).any():
-                raise UserError(f"The model in {self.run.path} gives NaN scores: its weights are damaged.")
-            user, place = np.nonzero(found >= 0)
-            columns = [
-                names.take(user + chunk.start),
-                place + 1,
-                self.run.data.item_ids.take(found[user, place]),
-            ]
-            yield pa.table([*columns, scores[user, place]], names=["user_id", "rank", "item_id", "score"])
+            found, scores = self.rank(ranker, histories[chunk], k, keep_seen)
+            table, user = self._listed("user_id", names[chunk], "item_id", found, scores)
+            marked = users is not None or history is not None
+            yield table.append_column("popular", [(histories[chunk].lengths == 0)[user]]) if marked else table
 
-    def _stored(self, users: Any, column: str | None) -> tuple[pa.Array, Histories]:
-        data = self.run.data
-        everyone = Histories(data.item, data.offsets[:-1], data.offsets[1:])
-        if users is None:
-            return data.user_ids, everyone
-        names, found = _look_up(users, "user", column, self._users)
-        histories = everyone[found]
-        return names, Histories(
-            data.item, histories.start, np.where(found < 0, histories.start, histories.stop)
+    def similar(self, items: Any = None, k: int = 10, **options: Any) -> pa.Table:
+        """A table of `item_id, rank, similar_item_id, score`, by the cosine of the items' vectors."""
+        return pa.concat_tables(self.stream_similar(items, k, **options))
+
+    def stream_similar(
+        self, items: Any = None, k: int = 10, *, item_column: str | None = None
+    ) -> Iterator[pa.Table]:
+        asked = np.arange(len(self.items.known)) if items is None else self._known_items(items, item_column)
+        for some, found, scores in vectors.nearest(self.network, asked, self._checked(k)):
+            yield self._listed("item_id", self.items.known.take(some), "similar_item_id", found, scores)[0]
+
+    def item_vectors(self) -> pa.Table:
+        """`item_id, vector`: what the encoder reads for each item."""
+        return pa.concat_tables(self.stream_vectors("item"))
+
+    def user_vectors(self) -> pa.Table:
+        """`user_id, vector`: what the encoder makes of each user's history."""
+        return pa.concat_tables(self.stream_vectors("user"))
+
+    def stream_vectors(self, role: str) -> Iterator[pa.Table]:
+        index = self.items if role == "item" else self.users
+        parts = (
+            vectors.of_items(self.network)
+            if role == "item"
+            else vectors.of_users(self.network, self._everyone)
+        )
+        for some, matrix in parts:
+            column = pa.FixedSizeListArray.from_arrays(matrix.numpy().ravel(), matrix.shape[1])
+            yield pa.table({f"{role}_id": index.known[some], "vector": column})
+
+    def ranker(self, items: np.ndarray | None, excluded: np.ndarray | None) -> Ranker:
+        if items is None and excluded is None:
+            return self._ranker
+        return Ranker(self._model, items, excluded, lambda: self._recent)
+
+    def rank(
+        self, ranker: Ranker, histories: Histories, k: int, keep_seen: bool | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        keep_seen = chosen(self.run.settings.data.keep_seen) if keep_seen is None else keep_seen
+        found, scores = ranker.rank(histories, k, not keep_seen)
+        if (scores == np.inf).any():
+            raise UserError(f"The model in {self.run.path} gives NaN scores: its weights are damaged.")
+        return found, scores
+
+    def histories_of(self, users: np.ndarray) -> Histories:
+        """A user of −1 has an empty one."""
+        histories = self._everyone[users]
+        return Histories(
+            histories.item, histories.start, np.where(users < 0, histories.start, histories.stop)
         )
 
-    def _brought(self, log: prepared.Prepared) -> tuple[pa.Array, Histories]:
-        item = self._items.find(log.item_ids)[log.item]
+    def _checked(self, k: int) -> int:
+        if k < 1:
+            raise UserError(f"k must be at least 1, not {k}.")
+        return min(k, len(self.items.known))
+
+    def _listed(
+        self, owner: str, names: pa.Array, listed: str, found: np.ndarray, scores: np.ndarray
+    ) -> tuple[pa.Table, np.ndarray]:
+        row, place = np.nonzero(found >= 0)
+        columns = [names.take(row), place + 1, self.items.known.take(found[row, place]), scores[row, place]]
+        return pa.table(columns, names=[owner, "rank", listed, "score"]), row
+
+    def _stored(self, users: Any, column: str | None) -> tuple[pa.Array, Histories]:
+        if users is None:
+            return self.users.known, self._everyone
+        names = given_ids(users, "user", column)
+        if not len(names):
+            raise UserError("No user ids were given.")
+        found = self.users.find(names)
+        as_stored = names.type != self.users.known.type and found.min() >= 0
+        return (self.users.known.take(found) if as_stored else names), self.histories_of(found)
+
+    def _brought(self, log: Prepared) -> tuple[pa.Array, Histories]:
+        item = self.items.find(log.item_ids).astype(np.int32)[log.item]
         if unknown := int((item < 0).sum()):
             logger.warning("%d of %d events are of items that the model does not know.", unknown, len(item))
         offsets = offsets_of(item >= 0)[log.offsets]
         return log.user_ids, Histories(item[item >= 0], offsets[:-1], offsets[1:])
 
-    def _candidates(self, items: Any, column: str | None) -> np.ndarray:
-        _, found = _look_up(items, "item", column, self._items)
-        if (found < 0).all():
-            raise UserError("None of the given items is in the model's catalog.")
+    def _limits(
+        self, items: Any, exclude: Any, column: str | None
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        allowed = None if items is None else self._known_items(items, column)
+        return allowed, None if exclude is None else self._known_items(exclude, column, needed=False)
+
+    def _known_items(self, items: Any, column: str | None, needed: bool = True) -> np.ndarray:
+        found = self.items.find(given_ids(items, "item", column))
+        if needed and (found < 0).all():
+            raise UserError(
+                "None of the given items is in the model's catalog."
+                if len(found)
+                else "No item ids were given."
+            )
         if unknown := int((found < 0).sum()):
             logger.warning("%d of the %d given items are not in the model's catalog.", unknown, len(found))
         return found[found >= 0]
 
 
-def _look_up(given: Any, role: str, column: str | None, index: ids.Index) -> tuple[pa.Array, np.ndarray]:
-    """The distinct ids of a list, a table or a file, in their order, and their places in the index."""
+def given_ids(given: Any, role: str, column: str | None) -> pa.Array:
+    """The distinct ids of a list, a table or a file, in their order."""
     if reader.is_named(given) or hasattr(given, "columns"):
-        values = reader.read_ids(given, role, column)
-    else:
-        try:
-            values = pa.chunked_array([given])
-        except (pa.ArrowException, TypeError, OverflowError):
-            values = pa.chunked_array([[str(value) for value in np.atleast_1d(given)]])
-    names = ids.listed(values, role)
-    if not len(names):
-        raise UserError(f"No {role} ids were given.")
-    found = index.find(names)
-    as_stored = names.type != index.known.type and found.min() >= 0
-    return (index.known.take(found) if as_stored else names), found
+        return ids.listed(reader.read_ids(given, role, column), role)
+    try:
+        values = pa.chunked_array([given])
+    except (pa.ArrowException, TypeError, OverflowError):
+        values = pa.chunked_array([[str(value) for value in np.atleast_1d(given)]])
+    return ids.listed(values, role)

@@ -1,6 +1,6 @@
 """Top-k lists for any number of histories, in bounded memory. Evaluation and recommendation share it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,20 +25,26 @@ def chunks(histories: Histories, k: int) -> Iterator[slice]:
 
 
 class Ranker:
-    def __init__(self, model: "Network | Mixture", items: np.ndarray | None = None) -> None:
-        """With `items`, only those are ever ranked."""
-        self._model, self._allowed = model, model.tree.reaching(items)
+    def __init__(
+        self, model: "Network | Mixture", items: np.ndarray | None = None, excluded: np.ndarray | None = None,
+        popularity: Callable[[], np.ndarray] | None = None,
+    ) -> None:  # fmt: skip
+        """With `items`, only those are ever ranked. `popularity` gives each item a count above zero."""
+        tree = model.tree
+        self._model, self._allowed = model, tree.reaching(items)
+        if excluded is not None:
+            self._allowed = self._allowed.copy()
+            self._allowed[tree.row[excluded]] = False
+        self._popularity = popularity or (lambda: tree.count[tree.row] + 1)
         self._popular = np.empty(0, np.int64), np.empty(0)
 
     def popular(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Items and the logs of their shares."""
         if len(self._popular[0]) < k:
-            tree = self._model.tree
-            counts = tree.count[tree.row] + 1
-            total = counts.sum(dtype=np.float64)
-            items = largest(np.multiply(counts, self._allowed[tree.row], out=counts), k)
-            items = items[counts[items] > 0]
-            self._popular = items, np.log(counts[items] / total)
+            counts, allowed = self._popularity(), self._allowed[self._model.tree.row]
+            items = largest(counts * allowed, k)
+            items = items[allowed[items]]
+            self._popular = items, np.log(counts[items] / counts.sum(dtype=np.float64))
         return self._popular[0][:k], self._popular[1][:k]
 
     def rank(self, histories: Histories, k: int, drop_seen: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -18,8 +18,8 @@ from distgrow.messages import logger
 from distgrow.run import claim, tensors
 from distgrow.run.folder import Run
 
-_STATE, _SHARDS = "state.json", "shards.json"
-_DENSE, _OPTIMIZER = "dense.safetensors", "optimizer.safetensors"
+_STATE, SHARDS = "state.json", "shards.json"
+DENSE, _OPTIMIZER = "dense.safetensors", "optimizer.safetensors"
 
 
 class Sharded(Protocol):
@@ -46,7 +46,7 @@ class State:
     best: dict[str, float] = field(default_factory=dict)  # validation metrics at `best_step`
 
 
-def _folder(run: Run, step: int) -> Location:
+def folder_of(run: Run, step: int) -> Location:
     return run.checkpoints / f"step-{step:09d}"
 
 
@@ -72,27 +72,27 @@ def read_state(run: Run) -> State:
 
 def save(run: Run, state: State, network: Sharded, optimizer: dict[str, Tensor], before: State) -> None:
     """Every worker calls this. `before` is of the last checkpoint, which is kept, and so is the best."""
-    table, folder = network.table, _folder(run, state.step)
+    table, folder = network.table, folder_of(run, state.step)
     team = table.team
 
     def write() -> tensors.Checksums:
         claim.check(run.path, run.token)
         written = tensors.write_rows(folder, table.low, network.sharded_state())
         if team.rank == 0:
-            written |= tensors.write(folder / _DENSE, network.state_dict())
+            written |= tensors.write(folder / DENSE, network.state_dict())
             written |= tensors.write(folder / _OPTIMIZER, optimizer)
         return written
 
     def commit(written: list[tensors.Checksums]) -> None:
         claim.check(run.path, run.token)
-        files.write_json(folder / _SHARDS, tensors.record_of(written))
+        files.write_json(folder / SHARDS, tensors.record_of(written))
         for where in (folder, run.checkpoints):
             files.write_json(where / _STATE, asdict(state))
         keep_only(run, state.step, state.best_step, before.step, before.best_step)
 
     try:
         team.first(partial(commit, team.each(write)))
-    except UserError as error:
+    except (UserError, OSError) as error:
         with suppress(OSError, UserError):
             claim.check(run.path, run.token)
             if team.rank == 0 and not (folder / _STATE).exists():
@@ -103,7 +103,7 @@ def save(run: Run, state: State, network: Sharded, optimizer: dict[str, Tensor],
 
 def keep_only(run: Run, *steps: int | None) -> None:
     for other in set(files.entries(run.checkpoints, "step-*")) - {
-        _folder(run, step) for step in steps if step
+        folder_of(run, step) for step in steps if step
     }:
         files.remove(other / _STATE)  # first, so that half a checkpoint never looks whole
         files.remove(other)
@@ -119,9 +119,14 @@ def go_back_to(run: Run, state: State) -> None:
 
 
 def _fill(run: Run, step: int, network: Sharded, optimizer: dict[str, Tensor] | None) -> None:
-    folder, table = _folder(run, step), network.table
-    record = files.read_json(folder / _SHARDS)
-    tensors.fill(folder / _DENSE, network.state_dict(), record.get("checksums"))
+    fill_from(folder_of(run, step) / SHARDS, folder_of(run, step), network, optimizer)
+
+
+def fill_from(
+    manifest: Location, folder: Location, network: Sharded, optimizer: dict[str, Tensor] | None = None
+) -> None:
+    record, table = files.read_json(manifest), network.table
+    tensors.fill(folder / DENSE, network.state_dict(), record.get("checksums"))
     if optimizer is not None:
         tensors.fill(folder / _OPTIMIZER, optimizer, record.get("checksums"))
     for first, stored in tensors.read_rows(folder, record, table.low, table.high):
@@ -148,7 +153,7 @@ def load(
 
 
 def is_whole(run: Run, step: int) -> bool:
-    return tensors.is_whole(_folder(run, step), _SHARDS)
+    return tensors.is_whole(folder_of(run, step), SHARDS)
 
 
 def delivered_steps(run: Run) -> list[int]:

@@ -105,7 +105,7 @@ class Run:
     def batches(self) -> Batches:
         model, train = self.settings.model, self.settings.train
         return Batches(
-            self.split.training(self.data), chosen(model.history), chosen(train.batch), self.settings.seed
+            self.split.learned(self.data), chosen(model.history), chosen(train.batch), self.settings.seed
         )
 
     def forget(self) -> None:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from distgrow.catalog.described import impute
 from distgrow.catalog.team import Team
 from distgrow.model.network import Network
 from distgrow.run import checkpoint
@@ -15,7 +16,10 @@ def load_network(run: Run, team: Team) -> tuple[Network, int]:
     """And the step of its checkpoint."""
     steps = checkpoint.delivered_steps(run)
     network = Network(run.settings.updated({"train.kernels": "auto"}), run.tree, team)
-    return network, checkpoint.load(run, steps, network)
+    step = checkpoint.load(run, steps, network)
+    if run.data.vectors is not None:
+        impute(network.table, run.data.vectors)
+    return network, step
 
 
 def with_memory(run: Run, network: Network) -> "Network | Mixture":

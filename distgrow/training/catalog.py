@@ -21,7 +21,9 @@ def partition(run: Run, team: Team) -> None:
     def keep(first: int, vectors: Tensor) -> None:
         written.update(tensors.write_rows(run.start, first, {"vectors": vectors}))
 
-    tree = build_catalog(run.split.training(run.data), len(run.data.items), run.settings, team, keep)
+    tree = build_catalog(
+        run.split.training(run.data), len(run.data.items), run.settings, team, keep, run.data.vectors
+    )
     record = tensors.record_of(team.each(lambda: written))
     run.forget()
 

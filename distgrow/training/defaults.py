@@ -14,6 +14,7 @@ FLAT_CATALOG = 50_000  # items; a larger catalog gets small, nested clusters
 HALF_CATALOG = 4_000_000  # items; a larger table is kept in bf16
 DENSE = 100  # targets for each item, from which a deeper encoder pays
 LEAST_STEPS = 600
+CONTINUED_STEPS, MOST_CONTINUED_EPOCHS = 150, 5
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
 # The splits that reproduce papers fix whether seen items are ranked.
 _KEEP_SEEN = {"leave-one-out": False, "user": True}
@@ -65,7 +66,9 @@ def choose(settings: Settings, sizes: Sizes) -> dict[str, Any]:
     }
 
 
-def resolve(settings: Settings, training: Histories, items: int, stored: Settings | None) -> Settings:
+def resolve(
+    settings: Settings, training: Histories, items: int, stored: Settings | None, continued: bool = False
+) -> Settings:
     """Fill in what is `auto`. A resumed run keeps the choices that it was started with."""
     if settings.data.keep_seen not in (None, _KEEP_SEEN.get(settings.data.split, settings.data.keep_seen)):
         verb = "keeps" if _KEEP_SEEN[settings.data.split] else "drops"
@@ -76,6 +79,9 @@ def resolve(settings: Settings, training: Histories, items: int, stored: Setting
     if keep_seen is None:
         keep_seen = training[:: max(1, sizes.targets // 2_000_000)].repeat_rate() > REPEAT_RATE
     choices = choose(settings, sizes) | {"data.keep_seen": keep_seen}
+    if continued:  # the network has little to learn, so few passes do, however few the new events are
+        passes = max(1, CONTINUED_STEPS * choices["train.batch"] / sizes.targets)
+        choices["train.epochs"] = float(min(round(passes), MOST_CONTINUED_EPOCHS))
     return _filled(settings, choices if stored is None else {key: stored.flat()[key] for key in choices})
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,10 @@ class _Loop:
             state = found[checkpoint.load(run, found, self.network, self.stepper.optimizer.state, warn)]
         else:
             state = State()
-            team.each(lambda: self.network.initialise(run.starting_vectors))
+            inherited = partial(checkpoint.fill_from, run.start_record, run.start, self.network)
+            team.each(
+                partial(self.network.initialise, run.starting_vectors) if run.data.new is None else inherited
+            )
         team.first(lambda: checkpoint.go_back_to(run, state))
         return state
 

@@ -129,7 +129,7 @@ def test_events_with_equal_times_keep_their_order(events):
         ("user,item\n,a\n", "every row lacks"),
         ("user,time\n1,2\n", "no item column; its columns are 'user', 'time'"),
         ("user_id,session_id,item\n1,2,3\n", "'user_id' and 'session_id' could each be the user"),
-        ("user,item,time\n1,a,01/02/2024\n", "01/02/2024"),
+        ("user,item,time\n1,a,01/02/2024\n", "--time-format day-first"),
         ("user,item,time\n1,a,1\n7,b,\n", "1 events have no time; the first is of user 7"),
         ("user,item,time\n1,a,1\n1,b\n", "Expected 3 columns, got 2: 1,b"),
         (CLEAN.encode("utf-16"), "UTF-8"),

@@ -52,7 +52,7 @@ def test_optuna_homes_in_where_random_search_does_not_and_the_plot_knows_what_ma
     late = {
         method: sum(trial.score or 0 for trial in trials[20:]) / 20 for method, (_, trials) in found.items()
     }
-    assert late["optuna"] > 0.85 > late["random"] and importances(*found["random"])["train.lr"] > 0.7
+    assert late["optuna"] > late["random"] + 0.1 and importances(*found["random"])["train.lr"] > 0.7
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,87 @@
+"""A run's events and newer ones as one log, whose column `new` marks those that the run does not have."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgrow.data import ids, numbering, shelf, times, vectors
+from distgrow.data.arrays import STRETCH, offsets_of, owners, ranges, runs_within
+from distgrow.data.filters import by_users, subset
+from distgrow.data.prepared import Prepared
+from distgrow.errors import UserError
+
+
+def joined(old: Prepared, new: Prepared, workshop: numbering.Workshop) -> Prepared:
+    """The new log may repeat the old. An event with the user, item and time of an old one counts once."""
+    timed = "time" in old.events.column_names
+    if timed != ("time" in new.events.column_names):
+        raise UserError("Of the run's log and the new one, only one has a time column.")
+    (user_places, users), (item_places, items) = (
+        _united(old, new, name) for name in ("user_ids", "item_ids")
+    )
+    time = times.common([{"time": data.time.type} for data in (old, new)])[1] if timed else None
+    lengths, starts = np.zeros((2, len(users)), np.int64), np.zeros((2, len(users)), np.int64)
+    for side, data in enumerate((old, new)):
+        lengths[side, user_places[side]], starts[side, user_places[side]] = (
+            np.diff(data.offsets),
+            data.offsets[:-1],
+        )
+
+    def part(side: int, some: slice) -> tuple[pa.Table, np.ndarray]:
+        data, places = (old, new)[side], ranges(starts[side, some], lengths[side, some])
+        columns = {"time": times.cast(data.time.take(places), time)} if timed else {}
+        if "part" in new.events.column_names:
+            columns["part"] = (
+                new.events["part"].to_numpy()[places] if side else np.zeros(len(places), np.int8)
+            )
+        columns |= {"new": np.full(len(places), side, np.int8), "item": item_places[side][data.item[places]]}
+        return pa.table(columns), owners(lengths[side, some])
+
+    def merged(onto: shelf.Shelf, some: slice) -> shelf.Ticket:
+        tables, user = zip(*(part(side, some) for side in (0, 1)), strict=True)
+        return onto.put([numbering.by_user(pa.concat_tables(tables).combine_chunks(), np.concatenate(user))])[
+            0
+        ]
+
+    tickets = numbering.on_threads(partial(merged, workshop.shelf()), runs_within(lengths.sum(0), STRETCH))
+    events = shelf.joined((ticket() for ticket in tickets), workshop.folder)
+    whole = Prepared(events, pa.table({"id": users, "events": lengths.sum(0)}), pa.table({"id": items}))
+    if timed and not (keep := _not_repeated(whole)).all():
+        whole = subset(whole, keep, workshop.folder)
+    if not whole.events["new"].to_numpy().any():
+        raise UserError("The log has no event that the run does not have already.")
+    return vectors.with_items(
+        whole, [items], vectors.described(old) + vectors.described(new), workshop.folder
+    )
+
+
+def _united(old: Prepared, new: Prepared, name: str) -> tuple[list[np.ndarray], pa.Array]:
+    """Where each side's ids are among those of both."""
+    sides = [getattr(data, name) for data in (old, new)]
+    sides = sides if sides[0].type == sides[1].type else [side.cast(ids.TEXT) for side in sides]
+    places, known = ids.numbered(pa.chunked_array(sides))
+    return np.split(places, [len(sides[0])]), known
+
+
+def _not_repeated(data: Prepared) -> np.ndarray:
+    """Each old event cancels one new event that equals it."""
+    keep, new = np.ones(len(data.item), bool), data.events["new"].to_numpy()
+    for _, events, user in by_users(data):
+        time, mine = data.time[events], new[events]
+        changes = np.append(True, pc.not_equal(time[1:], time[:-1]).to_numpy(False) | (user[1:] != user[:-1]))
+        moment = np.cumsum(changes) - 1
+        # Only a moment of a user's that has both old and new events can hold a repeat.
+        mixed = np.zeros(moment[-1] + 1, bool)
+        mixed[moment[1:][~changes[1:] & (mine[1:] != mine[:-1])]] = True
+        if len(among := np.flatnonzero(mixed[moment])):
+            keys = moment[among] << 32 | data.item[events][among]
+            order = among[np.argsort(keys, kind="stable")]  # the old come first
+            sizes = np.unique(keys, return_counts=True)[1]
+            olds = np.repeat(
+                sizes - np.add.reduceat(mine[order], offsets_of(sizes)[:-1], dtype=np.int64), sizes
+            )
+            place = ranges(np.zeros_like(sizes), sizes)
+            keep[events][order] = (place < olds) | (place >= 2 * olds)
+    return keep

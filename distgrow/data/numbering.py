@@ -1,0 +1,289 @@
+"""Number a log's ids and order its events, in memory that does not grow with the log.
+
+Every stage is a set of tasks on a few million rows each, which threads or a cluster's nodes run:
+
+1. A chunk of the log is read, and its ids are numbered within the chunk.
+2. Its distinct ids are dealt into ranges, which a sample has made about equal in events.
+3. Each range's ids, from all chunks, are sorted and numbered.
+4. A chunk's events get those numbers, and are dealt to their users' ranges.
+5. Each range's events are put in order of user and time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgrow import files
+from distgrow.data import ids, reader, shelf, times
+from distgrow.data.arrays import offsets_of, stable_order
+from distgrow.data.prepared import Prepared
+from distgrow.data.shelf import Shelf, Ticket
+from distgrow.errors import UserError
+
+ROLES = ("user", "item")
+_THREADS = 4  # each holds a chunk several times over
+_SAMPLED = 500  # ids of a whole chunk
+
+
+def on_threads(work: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
+    if len(tasks) == 1:
+        return [work(tasks[0])]
+    with ThreadPoolExecutor(min(_THREADS, pa.cpu_count())) as pool:
+        return list(pool.map(work, tasks))
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """Who runs the tasks, and where their tables wait."""
+
+    folder: Path | None = None  # for this process's working files
+    each: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]] = on_threads
+    shared: files.Location | None = None
+
+    def shelf(self) -> Shelf:
+        return shelf.Shared(self.shared) if self.shared else shelf.Local(self.folder)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    rows: int
+    codes: Ticket  # each row's place among the distinct values of each role
+    others: Ticket  # its times and marks
+    values: dict[str, Ticket]
+    sample: dict[str, pa.Array]
+    times: dict[str, pa.DataType]
+    notes: dict[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """How a role's values become ids, and the first id of each range but the first."""
+
+    role: str
+    kind: pa.DataType
+    traits: ids.Traits = frozenset()
+    edges: pa.Array = None
+
+    def typed(self, values: pa.Array) -> pa.Array:
+        return (
+            values.cast(self.kind)
+            if self.kind != ids.UNTYPED or values.type == self.kind
+            else ids.untyped(values)
+        )
+
+    def traits_in(self, values: Ticket) -> ids.Traits:
+        with ids.readable(self.role):
+            return ids.traits_of(self.typed(values()["id"].combine_chunks()), self.role)
+
+    def ids(self, values: pa.Array) -> pa.Array:
+        with ids.readable(self.role):
+            return ids.canonical(self.typed(values), self.traits)
+
+
+def numbered(tasks: list[Any], workshop: Workshop) -> Prepared:
+    """A task is a call that gives tables of `user`, `item`, ways to read the time, and other marks."""
+    chunks = list(itertools.chain(*workshop.each(partial(_read, workshop.shelf()), tasks)))
+    if len({not chunk.times for chunk in chunks}) > 1:
+        raise UserError("Some of the log's files have a time column and some have none.")
+    if not (chunks := [chunk for chunk in chunks if chunk.rows]):
+        raise UserError("The log has no events.")
+    rows, time = (
+        sum(chunk.rows for chunk in chunks),
+        times.common([c.times for c in chunks]) if chunks[0].times else None,
+    )
+    rules, notes = [_rule(role, chunks, rows, workshop) for role in ROLES], _notes(chunks, time)
+
+    dealt: Any = workshop.each(partial(_deal_ids, rules, workshop.shelf()), chunks)
+    blanks, dealt = zip(*dealt, strict=True)
+    notes["blank"] = {role: sum(each[role] for each in blanks) for role in ROLES}
+    merged = {
+        role: workshop.each(
+            partial(_number, workshop.shelf()), list(zip(*(d[role][1:] for d in dealt), strict=True))
+        )
+        for role in ROLES
+    }
+    first = {role: offsets_of(np.array([size for size, _ in merged[role]])) for role in ROLES}
+    if not first["user"][-1]:
+        raise UserError("The log has no events: every row lacks a user or an item.")
+    users, items = (_joined([tickets[0] for _, tickets in merged[role]], workshop) for role in ROLES)
+    tasks = [
+        (chunk, {role: [dealt[n][role][0], *(t[n + 1] for _, t in merged[role])] for role in ROLES})
+        for n, chunk in enumerate(chunks)
+    ]
+    del chunks, dealt, merged  # a stage's files go with its last ticket
+    sent = workshop.each(partial(_deal_events, first, time, workshop.shelf()), tasks)
+    tasks = list(
+        zip(
+            itertools.pairwise(first["user"]),
+            zip(*(tickets for _, _, tickets in sent), strict=True),
+            strict=True,
+        )
+    )
+    if blank := sum(count for count, _, _ in sent):
+        who = users["id"][next(user for count, user, _ in sent if count)]
+        raise UserError(f"{blank:,} events have no time; the first is of user {who}. Fill or remove them.")
+    del sent
+    ordered = workshop.each(partial(_order, workshop.shelf()), tasks)
+    del tasks
+    events, counts = (_joined(tickets, workshop) for tickets in zip(*ordered, strict=True))
+    return Prepared(events, users.append_column("events", counts["events"]), items, rows - len(events), notes)
+
+
+def _joined(tickets: Iterable[Ticket], workshop: Workshop) -> pa.Table:
+    return shelf.joined((ticket() for ticket in tickets), workshop.folder)
+
+
+def _notes(chunks: list[_Chunk], time: times.Reading | None) -> dict[str, Any]:
+    noted = dict.fromkeys(
+        (key.decode(), value.decode()) for chunk in chunks for key, value in chunk.notes.items()
+    )
+    notes: dict[str, Any] = {"columns": {}, "type": [key[5:] for key, _ in noted if key.startswith("type ")]}
+    for role, name in (pair for pair in noted if not pair[0].startswith("type ")):
+        notes["columns"].setdefault(role, []).append(name)
+    return notes | ({"dates": time[0]} if time and time[0] != "time" else {})
+
+
+def _read(onto: Shelf, task: Callable[[], Iterable[pa.Table]]) -> list[_Chunk]:
+    def chunk(table: pa.Table) -> _Chunk:
+        codes, values, sample, others = {}, {}, {}, table.drop_columns(list(ROLES)).replace_schema_metadata()
+        for role in ROLES:
+            with ids.readable(role):
+                codes[role], known = ids.distinct(table[role])
+            picked = codes[role][:: max(1, reader.CHUNK // _SAMPLED)]
+            values[role], sample[role] = pa.table({"id": known}), known.take(picked[picked >= 0])
+        own, rest, *tickets = onto.put([pa.table(codes), others, *values.values()])
+        ways = {name: others[name].type for name in others.column_names if name in times.WAYS}
+        return _Chunk(
+            len(table), own, rest, dict(zip(ROLES, tickets, strict=True)), sample, ways, table.schema.metadata
+        )
+
+    return [chunk(table) for table in task()]
+
+
+def _rule(role: str, chunks: list[_Chunk], rows: int, workshop: Workshop) -> _Rule:
+    kinds = {chunk.sample[role].type for chunk in chunks} - {pa.null()}
+    rule = _Rule(role, kinds.pop() if len(kinds) == 1 else ids.UNTYPED)
+    if not pa.types.is_integer(rule.kind):
+        rule = _Rule(
+            role,
+            rule.kind,
+            ids.Traits().union(*workshop.each(rule.traits_in, [c.values[role] for c in chunks])),
+        )
+    sample = pa.concat_arrays([rule.ids(chunk.sample[role]) for chunk in chunks]).drop_null().sort()
+    count = min(-(-rows // reader.CHUNK), len(sample))
+    return _Rule(
+        role, rule.kind, rule.traits, sample.take(np.arange(1, count) * len(sample) // max(1, count)).unique()
+    )
+
+
+def _by_range(number: np.ndarray, count: int) -> tuple[np.ndarray, list[slice]]:
+    """A stable order that brings each range together, and where each then lies."""
+    edges = offsets_of(np.bincount(number, minlength=count)).tolist()
+    order = np.argsort(number.astype(np.min_scalar_type(count)), kind="stable")
+    return order, [slice(*edge) for edge in itertools.pairwise(edges)]
+
+
+def _deal_ids(
+    rules: list[_Rule], onto: Shelf, chunk: _Chunk
+) -> tuple[dict[str, int], dict[str, list[Ticket]]]:
+    """For each role: its blank rows; where each distinct value went, or −1; and the ids for each range."""
+    known = {rule.role: rule.ids(chunk.values[rule.role]()["id"].combine_chunks()) for rule in rules}
+    used = {role: np.append(known[role].is_valid().to_numpy(False), False) for role in ROLES}
+    codes = dict(zip(ROLES, (column.to_numpy() for column in chunk.codes().columns), strict=True))
+    blanks = dict.fromkeys(ROLES, 0)
+    if any(known[role].null_count or codes[role].min() < 0 for role in ROLES):  # ids of dropped rows go too
+        filled = {role: used[role][codes[role]] for role in ROLES}
+        blanks, whole = {role: int((~filled[role]).sum()) for role in ROLES}, filled["user"] & filled["item"]
+        used = {role: np.bincount(codes[role][whole], minlength=len(used[role])) > 0 for role in ROLES}
+    dealt = {}
+    for rule in rules:
+        kept, places = np.flatnonzero(used[rule.role]), np.full(len(used[rule.role]), -1, np.int32)
+        order, spans = _by_range(ids.at_most(rule.edges, known[rule.role].take(kept)), len(rule.edges) + 1)
+        places[kept[order]], ordered = (
+            np.arange(len(kept)),
+            pa.table({"id": known[rule.role].take(kept[order])}),
+        )
+        dealt[rule.role] = onto.put([pa.table({"place": places}), *(ordered[span] for span in spans)])
+    return blanks, dealt
+
+
+def _number(onto: Shelf, tickets: Sequence[Ticket]) -> tuple[int, list[Ticket]]:
+    """How many ids a range has; those ids, and for each chunk the places of its own among them."""
+    parts = [ticket() for ticket in tickets]
+    places, known = ids.numbered(pa.concat_tables(parts)["id"])
+    each = np.split(places, np.cumsum([len(part) for part in parts])[:-1])
+    return len(known), onto.put([pa.table({"id": known}), *(pa.table({"place": some}) for some in each)])
+
+
+def _deal_events(
+    first: dict[str, np.ndarray],
+    time: times.Reading | None,
+    onto: Shelf,
+    task: tuple[_Chunk, dict[str, list[Ticket]]],
+) -> tuple[int, int, list[Ticket]]:
+    """How many events have no time, the user of the first, and the events for each range of users."""
+    chunk, tickets = task
+    codes, others, columns = chunk.codes(), chunk.others(), {}
+    for role in ROLES:
+        went, *places = (ticket()["place"].to_numpy() for ticket in tickets[role])
+        numbers = np.concatenate(
+            [*(some + start for some, start in zip(places, first[role], strict=False)), [-1]]
+        )
+        columns[role] = numbers.astype(np.int32)[went][codes[role].to_numpy()]
+    if time is not None:
+        read = times.cast(others[time[0]] if time[0] in chunk.times else pa.nulls(chunk.rows), time[1])
+        others = others.drop_columns(list(chunk.times)).add_column(0, "time", read)
+    table = pa.table(columns | dict(zip(others.column_names, others.columns, strict=True)))
+    if min(column.min() for column in columns.values()) < 0:
+        table = table.filter((columns["user"] >= 0) & (columns["item"] >= 0))
+    user = table["user"].to_numpy()
+    if time is not None and (blank := table["time"].null_count):
+        return (
+            blank,
+            int(user[pc.index(pc.is_null(table["time"]), True).as_py()]),
+            onto.put([table[:0]] * (len(first["user"]) - 1)),
+        )
+    if len(first["user"]) == 2:
+        return 0, 0, onto.put([table])
+    sizes = np.diff(first["user"])
+    ranges = np.repeat(np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))), sizes)
+    order, spans = _by_range(ranges[user], len(first["user"]) - 1)
+    table = table.take(order)
+    return 0, 0, onto.put(table[span] for span in spans)
+
+
+def _order(onto: Shelf, task: tuple[tuple[int, int], Sequence[Ticket]]) -> list[Ticket]:
+    """A range's events, stably by user, part and time, and how many each user has."""
+    (low, high), tickets = task
+    table = pa.concat_tables([ticket() for ticket in tickets]).combine_chunks()
+    user, names = (
+        table["user"].to_numpy() - np.int32(low),
+        [*table.column_names[2:], "item"],
+    )
+    counts = pa.table({"events": np.bincount(user, minlength=high - low)})
+    return onto.put([by_user(table.select(names), user), counts])
+
+
+def by_user(table: pa.Table, user: np.ndarray) -> pa.Table:
+    """Sort stably by user, part and time."""
+    order = stable_order(user)
+    grouped = table.take(order)
+    if "time" not in table.column_names or not len(table):
+        return grouped
+    time, user = grouped["time"], user[order]
+    backwards = np.flatnonzero(pc.less(time[1:], time[:-1]).to_numpy())
+    if (user[backwards] != user[backwards + 1]).all():  # most logs are written as things happen
+        return grouped
+    keys = [(key, "ascending") for key in ("part", "time") if key in table.column_names]
+    by_time = pc.sort_indices(grouped, keys).to_numpy()
+    return grouped.take(by_time[stable_order(user[by_time])])

@@ -1,0 +1,1 @@
+"""An HTTP service for a trained run."""

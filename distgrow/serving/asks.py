@@ -1,0 +1,107 @@
+"""What a request may ask, and the answers to a batch of them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
+
+from distgrow.data import ids
+from distgrow.data.arrays import offsets_of
+from distgrow.data.histories import Histories
+from distgrow.recommendation.model import Model
+from distgrow.recommendation.ranking import chunks
+
+MOST_USERS, MOST_K, MOST_ITEMS = 1000, 1000, 100_000
+Id = StrictInt | StrictStr
+Items = Annotated[list[Id], Field(max_length=MOST_ITEMS)]
+
+
+class Ask(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    user: Id | None = None
+    users: Annotated[list[Id], Field(min_length=1, max_length=MOST_USERS)] | None = None
+    history: Items | None = None  # oldest first
+    k: Annotated[int, Field(ge=1, le=MOST_K)] = 10
+    items: Items | None = None
+    exclude: Items | None = None
+    keep_seen: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_one_subject(self) -> "Ask":
+        if (self.user is None) + (self.users is None) + (self.history is None) != 2:
+            raise ValueError("give exactly one of user, users and history")
+        return self
+
+    @property
+    def lists(self) -> int:
+        return len(self.users) if self.users else 1
+
+    @property
+    def cost(self) -> int:
+        """In lists of ten. One with limits of its own is searched for alone."""
+        return self.lists * -(-self.k // 50) + 16 * (self.items is not None or self.exclude is not None)
+
+
+def _places(index: ids.Index, names: list[int | str]) -> np.ndarray:
+    try:
+        return index.find(pa.array(names, index.known.type))
+    except (pa.ArrowException, OverflowError, TypeError):  # numbers among text, or text among numbers
+        return index.find(pa.array(list(map(str, names)), ids.TEXT))
+
+
+@dataclass(frozen=True)
+class Answerer:
+    model: Model
+
+    def __call__(self, asks: list[Ask]) -> list[Any]:
+        """Asks that differ only in whom they are for are ranked together."""
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for number, ask in enumerate(asks):
+            limits = (None if names is None else tuple(names) for names in (ask.items, ask.exclude))
+            groups[ask.history is None, ask.k, ask.keep_seen, *limits].append(number)
+        answers: list[Any] = [None] * len(asks)
+        for numbers in groups.values():
+            lists = iter(self._lists([asks[number] for number in numbers]))
+            for number in numbers:
+                users = asks[number].users
+                answers[number] = {"lists": [next(lists) for _ in users]} if users else next(lists)
+        return answers
+
+    def _known(self, names: list[int | str] | None) -> np.ndarray | None:
+        found = None if names is None else _places(self.model.items, names)
+        return None if found is None else found[found >= 0]
+
+    def _histories(self, asks: list[Ask]) -> Histories:
+        if asks[0].history is None:
+            names = [user for ask in asks for user in (ask.users or () if ask.user is None else [ask.user])]
+            return self.model.histories_of(_places(self.model.users, names))
+        item = _places(self.model.items, [name for ask in asks for name in ask.history or ()]).astype(
+            np.int32
+        )
+        offsets = offsets_of(item >= 0)[offsets_of(np.array([len(ask.history or ()) for ask in asks]))]
+        return Histories(item[item >= 0], offsets[:-1], offsets[1:])
+
+    def _lists(self, asks: list[Ask]) -> list[dict[str, Any]]:
+        model, first, histories, lists = self.model, asks[0], self._histories(asks), []
+        ranker, k = (
+            model.ranker(self._known(first.items), self._known(first.exclude)),
+            min(first.k, len(model.items.known)),
+        )
+        for some in (histories[chunk] for chunk in chunks(histories, k)):
+            found, scores = model.rank(ranker, some, k, first.keep_seen)
+            names = model.items.known.take(np.maximum(found, 0).ravel()).to_numpy(False).reshape(found.shape)
+            columns = (
+                names.tolist(),
+                scores.astype(float).round(5).tolist(),
+                (found >= 0).sum(1).tolist(),
+                some.lengths.tolist(),
+            )
+            lists += [
+                {"items": a[:n], "scores": b[:n], "popular": not known}
+                for a, b, n, known in zip(*columns, strict=True)
+            ]
+        return lists

@@ -1,0 +1,84 @@
+"""Start a run from another one's weights, on a log that has gained events and items."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from distgrow import files
+from distgrow.catalog import growth
+from distgrow.catalog.factors import event_counts
+from distgrow.catalog.table import INITIAL_SCALE
+from distgrow.catalog.team import Team
+from distgrow.config import DECLARED
+from distgrow.data import ids
+from distgrow.errors import UserError
+from distgrow.run import checkpoint, tensors
+from distgrow.run.folder import Run
+
+# What the weights' meaning does not depend on.
+_FREE = (
+    "seed",
+    "data.",
+    "train.",
+    "table.",
+    "model.dropout",
+    "model.memory",
+    "fading.guidance",
+    "fading.steps",
+    "fading.ranking",
+)
+_CHOSEN_ANEW = ("data.split", "data.split_at", "train.batch", "train.epochs", "train.max_steps")
+MOMENT_KEPT = 1.0
+
+
+def inherited(parent: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The parent's settings under the user's, but for those that follow from the amount of new data."""
+    checkpoint.delivered_steps(parent)
+    theirs, asked = parent.settings.flat(), parent.settings.updated(changes).flat()
+    for key in (key for key in changes if asked[key] != theirs[key] and not key.startswith(_FREE)):
+        raise UserError(
+            f"{key} is {theirs[key]} in {parent.path}, and a run that goes on from it must keep that."
+        )
+    anew = {*_CHOSEN_ANEW, *(["data.keep_seen"] if "data.split" in changes else [])}
+    return {key: theirs[key] for key in DECLARED if key not in anew} | dict(changes)
+
+
+def inherit(run: Run, parent: Run) -> None:
+    """Write the grown tree, and in `start` the parent's checkpoint with rows for the new items."""
+    data, old = run.data, parent.tree
+    number = ids.Index(data.item_ids).find(parent.data.item_ids)
+    counts, cluster = (
+        event_counts(run.split.training(data), len(data.items), Team()),
+        np.full(len(data.items), -1),
+    )
+    cluster[number] = old.group[old.row]
+    cluster = growth.placed(cluster, run.split.learned(data), counts, data.vectors, old)
+    tree, source = growth.grown(old, number, cluster, counts)
+    step = next(
+        (step for step in checkpoint.delivered_steps(parent) if checkpoint.is_whole(parent, step)), None
+    )
+    if step is None:
+        raise UserError(f"Every checkpoint of {parent.path} is damaged.")
+    folder, written = checkpoint.folder_of(parent, step), tensors.Checksums()
+    kept, generator = np.flatnonzero(source >= 0), torch.Generator().manual_seed(run.settings.seed)
+    for first, stored in tensors.read_rows(folder, files.read_json(folder / checkpoint.SHARDS), 0, len(kept)):
+        last = first + len(stored["weight"])
+        low, high = (int(kept[first]) if first else 0), int(kept[last]) if last < len(kept) else len(source)
+        rows, fresh = (
+            torch.from_numpy(source[low:high].astype(np.int64)),
+            torch.from_numpy(source[low:high] < 0),
+        )
+        # A new row is a copy of the row before it, which has the right μ, and then forgets the rest.
+        piece = {name: x[(rows.cummax(0).values - first).clamp_min(0)] for name, x in stored.items()}
+        noise = torch.randn(int(fresh.sum()), piece["weight"].shape[1], generator=generator) * INITIAL_SCALE
+        piece["weight"][fresh] = noise.to(piece["weight"].dtype)
+        piece["moment"].mul_(~fresh * MOMENT_KEPT)
+        written |= tensors.write(tensors.piece(run.start, low, high), piece)
+    written |= tensors.write(run.start / checkpoint.DENSE, tensors.Mapped(folder / checkpoint.DENSE))
+    tensors.write(run.tree_file, tree.arrays())
+    files.write_json(run.start_record, tensors.record_of([written]))
+    run.journal.add(
+        "grown", items=len(data.items) - len(number), events=int(data.events["new"].to_numpy().sum())
+    )
