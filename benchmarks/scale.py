@@ -20,6 +20,7 @@ from benchmarks.pages import Results
 from benchmarks.suite import Job, run_suite
 from benchmarks.targets import Goal, goal_table
 from benchmarks.timing import ROOT, python
+from distgrow.data.synthetic import shop_log
 from distgrow.run.folder import Run
 
 GIB = 1 << 30
@@ -77,7 +78,7 @@ def whole_road(items: int, events: int, workers: int, work: Path) -> dict[str, A
         result["recommend"] = measured("recommend", run, "--users", users, "--out", work / "top.parquet")
     result |= {
         "items": items,
-        "plan": distgrow.plan(data, SETTINGS, workers=workers),
+        "counts": Run(run).data.counts(),
         "workers": journal[-1]["workers"],
         "format": Run(run).settings.table.format,
         "seconds_per_target": float(np.median([event["seconds"] / event["targets"] for event in steady])),
@@ -86,10 +87,23 @@ def whole_road(items: int, events: int, workers: int, work: Path) -> dict[str, A
     return result
 
 
+def compiling(work: Path) -> dict[str, Any]:
+    """So that no measured run compiles a kernel."""
+    for format in ("fp32", "bf16"):
+        shutil.rmtree(work / "run", ignore_errors=True)
+        settings = SETTINGS | {"table.format": format, "train.max_steps": 2}
+        distgrow.train(shop_log(20_000, 100_000), work / "run", settings | {"fading.rank": 1000}).recommend(
+            [1]
+        )
+        distgrow.evaluate(work / "run")
+    return {}
+
+
 def jobs(work: Path) -> Iterator[Job]:
-    yield "prepare", partial(preparing, work)
+    yield "compiling", partial(compiling, work)
     for items, events, workers in RUNS:
         yield f"{items}-on-{workers}", partial(whole_road, items, events, workers, work)
+    yield "prepare", partial(preparing, work)
 
 
 def _runs(results: Results) -> list[dict[str, Any]]:
@@ -98,6 +112,10 @@ def _runs(results: Results) -> list[dict[str, Any]]:
 
 def _peak(run: dict[str, Any]) -> int:
     return max(worker["peak_bytes"] for worker in run["workers"])
+
+
+def _planned(run: dict[str, Any]) -> int:
+    return distgrow.plan(None, SETTINGS, **run["counts"], workers=len(run["workers"]))["memory"]
 
 
 def _allowed(run: dict[str, Any]) -> float:
@@ -151,7 +169,7 @@ def goals(results: Results) -> str:
             1.05,
         ),
         "`plan` against measured memory: the largest error": (
-            max(abs(run["plan"]["memory"] / _peak(run) - 1) for run in runs),
+            max(abs(_planned(run) / _peak(run) - 1) for run in runs),
             "{:.0%}",
             0.15,
         ),
@@ -178,7 +196,7 @@ def runs(results: Results) -> str:
     rows = (
         [
             f"{run['items']:,}", len(run["workers"]), run["format"], f"{run['train']['seconds']:.0f} s",
-            f"{_peak(run) / GIB:.2f} GiB", f"{run['plan']['memory'] / GIB:.2f} GiB",
+            f"{_peak(run) / GIB:.2f} GiB", f"{_planned(run) / GIB:.2f} GiB",
             f"{1 / run['seconds_per_target']:,.0f}",
             f"{_traffic(run):,.0f} B", verb(run, "evaluate"), verb(run, "recommend"),
         ]

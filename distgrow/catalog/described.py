@@ -59,7 +59,7 @@ class Blend:
 
 @torch.no_grad()
 def impute(table: Table, vectors: np.ndarray) -> None:
-    """An item with no event only ever lost in training. It takes the rows and biases of its likest siblings."""
+    """An item with no event only ever lost in training. It takes the rows of the siblings most like it."""
     tree, centre, shard = table.tree, _centre(vectors), table.shard
     item, count = tree.item[table.low : table.high], tree.count[table.low : table.high]
     cold = np.flatnonzero((item >= 0) & (count == 0))

@@ -29,6 +29,7 @@ from distgrow.data.arrays import offsets_of, stable_order
 from distgrow.data.prepared import Prepared
 from distgrow.data.shelf import Shelf, Ticket
 from distgrow.errors import UserError
+from distgrow.scratch import reuse_memory
 
 ROLES = ("user", "item")
 _THREADS = 4  # each holds a chunk several times over
@@ -38,6 +39,7 @@ _SAMPLED = 500  # ids of a whole chunk
 def on_threads(work: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
     if len(tasks) == 1:
         return [work(tasks[0])]
+    reuse_memory()  # fresh pages cost more than the work on them
     with ThreadPoolExecutor(min(_THREADS, pa.cpu_count())) as pool:
         return list(pool.map(work, tasks))
 

@@ -27,7 +27,7 @@ from distgrow.remote import Remote
 
 # A path or URI, an Arrow table, a pandas or Polars frame, or a list of those.
 Log = Any
-CHUNK = 1 << 22  # rows
+CHUNK = 1 << 21  # rows
 _JSON_BYTES = 64 << 20
 _PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"

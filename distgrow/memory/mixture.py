@@ -17,7 +17,7 @@ from distgrow.catalog.tree import Tree
 from distgrow.data.arrays import owners, stable_order
 from distgrow.data.histories import Histories
 from distgrow.memory.gate import Gate, inputs_of, with_rest
-from distgrow.memory.shortlist import FROM_NETWORK, shortlist
+from distgrow.memory.shortlist import EVENTS, FROM_NETWORK, shortlist
 from distgrow.memory.transitions import Transitions
 from distgrow.model.network import Network
 
@@ -27,6 +27,7 @@ class Mixture:
     network: Network
     transitions: Transitions
     gate: Gate
+    described: bool = False  # items with no event have rows from their descriptions, and counts say nothing
 
     @property
     def tree(self) -> Tree:
@@ -51,7 +52,8 @@ class Mixture:
         """As `Network.top_k`."""
         search = self.network.search(histories)
         listed, plain, inputs = self.shortlists(histories, search)
-        weights = with_rest(torch.from_numpy(plain), self.gate(inputs))
+        factors = self.gate(inputs) * (inputs[..., EVENTS] > 0) if self.described else self.gate(inputs)
+        weights = with_rest(torch.from_numpy(plain), factors)
         total, scores = weights.logsumexp(1, keepdim=True).numpy(), weights.numpy()[:, :-1]
         scores[~allowed[self.tree.row[listed]] | (listed < 0)] = -np.inf
         if drop_seen and self._keep_seen:

@@ -54,4 +54,5 @@ def commit(run: Run, gate: Gate, record: dict[str, Any]) -> None:
 def load(run: Run, network: Network) -> Mixture:
     gate = Gate()
     tensors.fill(run.memory / _GATE, gate.state_dict())
-    return Mixture(network, transitions(run, files.read_json(run.memory_record), network.table), gate)
+    counts = transitions(run, files.read_json(run.memory_record), network.table)
+    return Mixture(network, counts, gate, run.data.vectors is not None)
