@@ -50,7 +50,12 @@ def measured(*arguments: Any) -> dict[str, Any]:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise RuntimeError(f"distgrow {arguments} failed")
-    return {"seconds": time.perf_counter() - began, "peak_bytes": usage.ru_maxrss << 10, "output": output}
+    return {
+        "seconds": time.perf_counter() - began,
+        "user_seconds": usage.ru_utime,
+        "peak_bytes": usage.ru_maxrss << 10,
+        "output": output,
+    }
 
 
 def preparing(work: Path) -> dict[str, Any]:

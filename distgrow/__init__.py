@@ -6,9 +6,32 @@ from typing import TYPE_CHECKING, Any
 from distgrow.errors import UserError
 
 if TYPE_CHECKING:
-    from distgrow.api import evaluate, load, plan, prepare, recommend, report, train, tune
+    from distgrow.api import (
+        evaluate,
+        load,
+        plan,
+        prepare,
+        recommend,
+        report,
+        train,
+        train_reranker,
+        tune,
+        tune_reranker,
+    )
 
-__all__ = ["UserError", "evaluate", "load", "plan", "prepare", "recommend", "report", "train", "tune"]
+__all__ = [
+    "UserError",
+    "evaluate",
+    "load",
+    "plan",
+    "prepare",
+    "recommend",
+    "report",
+    "train",
+    "train_reranker",
+    "tune",
+    "tune_reranker",
+]
 
 
 def __getattr__(name: str) -> Any:

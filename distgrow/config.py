@@ -95,6 +95,28 @@ class TableSettings:
 
 
 @dataclass(frozen=True)
+class RerankSettings:
+    operation: str | None = setting(
+        None, "The forward process; auto is token where some candidates are not shown.",
+        kind=str, choices=("permutation", "token"),
+    )  # fmt: skip
+    beta: float = setting(0.3, "β: the chance of a change in one forward step.", least=0.01, most=0.5)
+    steps: int | None = setting(
+        None, "Steps of the forward process, and most steps of the search.", kind=int, least=1, most=20
+    )
+    beam: int = setting(4, "K: the lists that the search keeps at each step.", least=1, may_change=True)
+    lessons: int = setting(4, "Swaps of each training list that the evaluator scores for the denoiser.")
+    positive: float | None = setting(
+        None, "The least feedback that counts as positive; auto is any above 0.", kind=float
+    )
+    split: str = setting("random", "Which lists are held out to validate.", choices=("random", "last"))
+    length: int | None = setting(None, "Positions that have an embedding of their own.", kind=int, least=1)
+    use_rank: bool | None = setting(None, "Whether an item's starting position is an input.", kind=bool)
+    use_history: bool | None = setting(None, "Whether the users' earlier events are an input.", kind=bool)
+    use_score: bool | None = setting(None, "Whether the first stage's score is an input.", kind=bool)
+
+
+@dataclass(frozen=True)
 class TrainSettings:
     epochs: float | None = setting(
         None, "Most passes over the data.", kind=float, least=1e-9, may_change=True
@@ -132,6 +154,7 @@ class Settings:
     model: ModelSettings = ModelSettings()
     fading: FadingSettings = FadingSettings()
     table: TableSettings = TableSettings()
+    rerank: RerankSettings = RerankSettings()
     train: TrainSettings = TrainSettings()
 
     def flat(self) -> dict[str, Any]:

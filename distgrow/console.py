@@ -25,6 +25,7 @@ from distgrow.run.folder import Run
 from distgrow.run.journal import Journal
 from distgrow.training.planning import amount
 
+_SHOWN = {"hr@10": "HR@10", "ndcg@3": "NDCG@3", "start_ndcg@3": "starting order", "ndcg@10": "NDCG@10"}
 _PLAIN_SECONDS = 10  # between progress lines where there is no terminal
 
 
@@ -77,12 +78,8 @@ class _Display:
 
     def validation(self, event: dict[str, Any]) -> None:
         figures = event["metrics"]
-        logger.info(
-            "step %d  validation HR@10 %.4f  NDCG@10 %.4f",
-            event["step"],
-            figures["hr@10"],
-            figures["ndcg@10"],
-        )
+        shown = (f"{label} {figures[name]:.4f}" for name, label in _SHOWN.items() if name in figures)
+        logger.info("step %d  validation %s", event["step"], "  ".join(list(shown)[:2]))
         for name, value in figures.items():
             self._board.add_scalar(f"validation/{name.replace('@', '_at_')}", value, event["step"])
 
@@ -187,7 +184,30 @@ def print_sweep(sweep: dict[str, Any]) -> None:
     counts = Counter(trial["status"] for trial in trials)
     print(f"Trials: {', '.join(f'{n} {status}' for status, n in counts.items())}. trials.csv lists them.")
     first = f" (the first: {trials[0]['score']:.4f})" if best["number"] and trials[0]["score"] else ""
-    print(f"The best is trial {best['number']}, with validation NDCG@10 {best['score']:.4f}{first}:")
+    print(
+        f"The best is trial {best['number']}, with validation {sweep['metric']} {best['score']:.4f}{first}:"
+    )
     for key, value in best["settings"].items():
         print(f"  {key}: {value:.4g}" if isinstance(value, float) else f"  {key}: {value}")
-    print_report(sweep["test"])
+    if sweep["test"]:
+        (print_list_report if "judged" in sweep["test"] else print_report)(sweep["test"])
+
+
+def print_list_report(report: dict[str, Any]) -> None:
+    print(
+        f"Test: {report['lists']:,} lists, of which {report['judged']:,} have a positive. "
+        "± is a 95% interval."
+    )
+    columns = {"DCDR": report["reranked"], "starting order": report["start"], "gain": report["gain"]}
+    table = Table("", *columns, box=None, pad_edge=False)
+    for metric in report["gain"]:
+        table.add_row(
+            metric.upper(),
+            *(
+                f"{c[metric]['mean']:.4f} ± {c[metric]['high'] - c[metric]['mean']:.4f}"
+                for c in columns.values()
+            ),
+        )
+    Console(highlight=False, width=120).print(table)
+    if not report["used"]:
+        print("It did not beat the starting order on validation, so `rerank apply` keeps that order.")

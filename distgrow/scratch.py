@@ -36,21 +36,25 @@ def large_array(length: int, kind: Any) -> np.ndarray:
     return (mapped_array if length * np.dtype(kind).itemsize > IN_MEMORY else np.zeros)(length, kind)
 
 
-def reuse_memory() -> None:
-    """Have glibc keep freed tensors' pages. Otherwise every step faults them in again."""
+def _keep_freed(together: int, each: int) -> None:
+    """How many freed bytes glibc holds on to, and the largest block among them."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 256 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, together)
+        libc.mallopt(mmap_threshold, each)
+        libc.malloc_trim(together)
+
+
+def reuse_memory() -> None:
+    """Otherwise every step faults its tensors' pages in again."""
+    _keep_freed(256 << 20, 32 << 20)
 
 
 def release_memory() -> None:
-    """Between stages, whose needs would otherwise add up."""
+    """Between stages, whose needs would otherwise add up. It lasts until `reuse_memory`."""
     gc.collect(1)
     pa.default_memory_pool().release_unused()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    _keep_freed(16 << 20, 4 << 20)
 
 
 def peak_bytes() -> int:

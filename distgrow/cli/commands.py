@@ -18,6 +18,9 @@ _FILTERS = (
     "min_item_events",
 )
 _READING = ("valid", "test", "item_vectors", *COLUMNS, *_FILTERS)
+_SWEEP = ("space", "trials", "seconds", "search", "pruning")
+LIST_ROLES = ("list", "position", "item", "feedback", "user", "query", "score", "time")
+_LISTS = ("history", "time_format", *(f"{role}_column" for role in LIST_ROLES))
 _TRAINING = ("config", "workers", "address", *_READING)
 
 
@@ -59,16 +62,17 @@ def train(args: argparse.Namespace) -> None:
     from distgrow import api
 
     options = _options(args, "from_run", *_TRAINING)
-    state = api.fit(args.log, args.out, _changes(args), **options)
+    _print_training(api.fit(args.log, args.out, _changes(args), **options), "targets", {"hr@10", "ndcg@10"})
+    print(f"Next: distgrow evaluate {_shown(args.out)}")
+
+
+def _print_training(state: dict[str, Any], unit: str, metrics: set[str]) -> None:
     early = ", stopped early" if state["step"] < state["planned"] else ""
     rate = state["targets"] / state["seconds"]
-    print(f"Trained {state['step']:,} steps in {state['seconds']:,.1f} s ({rate:,.0f} targets/s){early}.")
+    print(f"Trained {state['step']:,} steps in {state['seconds']:,.1f} s ({rate:,.0f} {unit}/s){early}.")
     if best := state["best"]:
-        print(
-            f"Best validation, at step {state['best_step']:,}: "
-            f"HR@10 {best['hr@10']:.4f}, NDCG@10 {best['ndcg@10']:.4f}."
-        )
-    print(f"Next: distgrow evaluate {_shown(args.out)}")
+        figures = ", ".join(f"{name.upper()} {best[name]:.4f}" for name in sorted(metrics))
+        print(f"Best validation, at step {state['best_step']:,}: {figures}.")
 
 
 def evaluate(args: argparse.Namespace) -> None:
@@ -86,7 +90,17 @@ def recommend(args: argparse.Namespace) -> None:
     from distgrow import api
 
     options = _options(
-        args, "users", "k", "history", "items", "exclude", "keep_seen", "workers", "address", *COLUMNS
+        args,
+        "users",
+        "k",
+        "history",
+        "items",
+        "exclude",
+        "keep_seen",
+        "rerank",
+        "workers",
+        "address",
+        *COLUMNS,
     )
     print(f"Wrote {api.recommend(args.run, args.out, **options):,} recommendations to {_shown(args.out)}.")
 
@@ -95,7 +109,9 @@ def similar(args: argparse.Namespace) -> None:
     from distgrow import api, files
     from distgrow.recommendation.writer import write
 
-    tables = api.load(args.run).stream_similar(args.items, args.k, item_column=args.item_column)
+    tables = api.using.load_recommender(args.run).stream_similar(
+        args.items, args.k, item_column=args.item_column
+    )
     print(f"Wrote {write(tables, files.locate(args.out)):,} similar items to {_shown(args.out)}.")
 
 
@@ -108,17 +124,17 @@ def export(args: argparse.Namespace) -> None:
         files.locate(name).name.lower().endswith(".parquet") for name in wanted.values()
     ):
         raise UserError("Give --items, --users or both, each with a file whose name ends in .parquet.")
-    model = api.load(args.run)
+    model = api.using.load_recommender(args.run)
     for role, name in wanted.items():
         rows = write(model.stream_vectors(role), files.locate(name))
         print(f"Wrote {rows:,} {role} vectors to {_shown(name)}.")
 
 
 def serve(args: argparse.Namespace) -> None:
-    from distgrow import api
+    from distgrow.api.using import load_recommender
     from distgrow.serving import app
 
-    app.serve(api.load(args.run), args.host, args.port, args.queue or app.MOST_WAITING)
+    app.serve(load_recommender(args.run, args.rerank), args.host, args.port, args.queue or app.MOST_WAITING)
 
 
 def report(args: argparse.Namespace) -> None:
@@ -131,7 +147,7 @@ def report(args: argparse.Namespace) -> None:
 def tune(args: argparse.Namespace) -> None:
     from distgrow import api, console
 
-    options = _options(args, "space", "trials", "seconds", "search", "pruning", *_TRAINING)
+    options = _options(args, *_SWEEP, *_TRAINING)
     console.print_sweep(api.tune(args.log, args.out, _changes(args), **options))
     best = _shown(args.out.partition("?")[0].rstrip("/") + "/best")
     print(f"Next: distgrow recommend {best} --all --out recommendations.parquet")
@@ -150,3 +166,42 @@ def settings(args: argparse.Namespace) -> None:
     from distgrow.config import reference
 
     print(reference())
+
+
+def rerank_train(args: argparse.Namespace) -> None:
+    from distgrow import api
+    from distgrow.rerank.ordering import beats_start
+
+    options = _options(args, "from_run", "config", "workers", "address", *_LISTS)
+    state = api.fit_reranker(args.lists, args.out, _changes(args), **options)
+    _print_training(state, "lists", {"ndcg@3"})
+    start = f"the starting order on validation data, whose NDCG@3 is {state['best']['start_ndcg@3']:.4f}"
+    print(
+        f"It beats {start}."
+        if beats_start(state["best"])
+        else f"It does not beat {start}, so `apply` keeps that order."
+    )
+    print(f"Next: distgrow rerank evaluate {_shown(args.out)} TEST-LISTS")
+
+
+def rerank_tune(args: argparse.Namespace) -> None:
+    from distgrow import api, console
+
+    options = _options(args, "test", "from_run", "config", "workers", "address", *_SWEEP, *_LISTS)
+    console.print_sweep(api.tune_reranker(args.lists, args.out, _changes(args), **options))
+
+
+def rerank_evaluate(args: argparse.Namespace) -> None:
+    from distgrow import api, console
+
+    found = api.using.load_reranker(args.run).evaluate(args.lists, **_options(args, *_LISTS))
+    print(json.dumps(found)) if args.json else console.print_list_report(found)
+
+
+def rerank_apply(args: argparse.Namespace) -> None:
+    from distgrow import api, files
+    from distgrow.recommendation.writer import check_name, write
+
+    check_name(out := files.locate(args.out))
+    table = api.using.load_reranker(args.run).apply(args.lists, **_options(args, *_LISTS))
+    print(f"Wrote {write(iter([table]), out):,} rows to {out}.")

@@ -32,16 +32,15 @@ def _duration(text: str) -> float:
     return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
 
 
-def _command(group: Any, action: Any, about: str, *parts: Any, name: str | None = None) -> Parser:
-    command: Parser = group.add_parser(name or action.__name__, help=about, description=about)
+def _command(group: Any, action: Any, about: str, *parts: Any) -> None:
+    command: Parser = group.add_parser(action.__name__.removeprefix("rerank_"), help=about, description=about)
     command.set_defaults(action=action)
     for add in parts:
         add(command)
-    return command
 
 
-def _columns(command: Parser) -> None:
-    for role in ("user", "item", "time"):
+def _columns(command: Parser, roles: tuple[str, ...] = ("user", "item", "time")) -> None:
+    for role in roles:
         command.add_argument(f"--{role}-column", metavar="NAME", help="or a position, from 1")
     command.add_argument("--time-format", metavar="FORM", help="day-first, month-first or a strptime pattern")
 
@@ -60,7 +59,7 @@ def _filters(command: Parser) -> None:
 def _log(command: Parser) -> None:
     about = "files, folders, globs or URIs of events, or prepared data"
     command.add_argument("log", nargs="+", metavar="LOG", help=about)
-    command.add_argument("--out", required=True, metavar="FOLDER", help="a path or a URI")
+    _folder(command)
     command.add_argument("--valid", metavar="FILE", help="your own validation events")
     command.add_argument("--test", metavar="FILE", help="your own test events")
     command.add_argument(
@@ -129,7 +128,15 @@ def _request(command: Parser) -> None:
 
 def _listing(command: Parser) -> None:
     command.add_argument("-k", type=int, default=10, help="the length of a list (default: 10)")
+    _file(command)
+
+
+def _file(command: Parser) -> None:
     command.add_argument("--out", required=True, metavar="FILE", help="ends in .parquet or .csv")
+
+
+def _folder(command: Parser) -> None:
+    command.add_argument("--out", required=True, metavar="FOLDER", help="a path or a URI")
 
 
 def _parent(command: Parser) -> None:
@@ -183,6 +190,28 @@ def _sizes(command: Parser) -> None:
     command.add_argument("--workers", type=_count, default=1, metavar="N")
 
 
+def _lists(command: Parser) -> None:
+    command.add_argument(
+        "lists", nargs="+", metavar="LISTS", help="rows of list_id, position, item and clicked"
+    )
+    command.add_argument("--history", nargs="+", metavar="LOG", help="the users' earlier events")
+    _columns(command, commands.LIST_ROLES)
+
+
+def _stage(command: Parser) -> None:
+    command.add_argument(
+        "--from", dest="from_run", metavar="RUN", help="a recommender, for its item vectors and scores"
+    )
+
+
+def _tested(command: Parser) -> None:
+    command.add_argument("--test", metavar="LISTS", help="lists to evaluate the winner on")
+
+
+def _second_stage(command: Parser) -> None:
+    command.add_argument("--rerank", metavar="RUN", help="a reranker that orders each list")
+
+
 def parser() -> Parser:
     whole = _Parser(prog="distgrow", description="Train next-item recommenders on large catalogs.")
     verbs = whole.add_subparsers(required=True, metavar="COMMAND")
@@ -199,10 +228,18 @@ def parser() -> Parser:
             _workers,
         ),
         (commands.evaluate, "Score the held-out test events, beside two baselines.", _run, _workers, _json),
-        (commands.recommend, "Write each user's top items to a file.", _run, _request, _seen, _columns),
+        (
+            commands.recommend,
+            "Write each user's top items to a file.",
+            _run,
+            _request,
+            _second_stage,
+            _seen,
+            _columns,
+        ),
         (commands.similar, "Write each item's most similar items to a file.", _run, _alike, _listing),
         (commands.export, "Write the items' or the users' vectors as Parquet.", _run, _exports),
-        (commands.serve, "Answer requests for recommendations over HTTP.", _run, _server),
+        (commands.serve, "Answer requests for recommendations over HTTP.", _run, _server, _second_stage),
         (commands.report, "Write one HTML page about one or more runs.", _page),
         (commands.tune, "Sweep settings, or resume a sweep.", _log, _sweep, _settings, _split),
         (
@@ -215,4 +252,32 @@ def parser() -> Parser:
         (commands.settings, "List every setting, with its default."),
     ):
         _command(verbs, action, about, *parts)
+    about = "Order short lists with DCDR."
+    reranking = verbs.add_parser("rerank", help=about, description=about).add_subparsers(
+        required=True, metavar="COMMAND"
+    )
+    for action, about, *parts in (
+        (
+            commands.rerank_train,
+            "Train a reranker on logged lists.",
+            _lists,
+            _folder,
+            _stage,
+            _settings,
+            _workers,
+        ),
+        (
+            commands.rerank_tune,
+            "Sweep a reranker's settings.",
+            _lists,
+            _folder,
+            _stage,
+            _tested,
+            _sweep,
+            _settings,
+        ),
+        (commands.rerank_evaluate, "Score its order of lists against their own.", _run, _lists, _json),
+        (commands.rerank_apply, "Write lists in its order.", _run, _lists, _file),
+    ):
+        _command(reranking, action, about, *parts)
     return whole

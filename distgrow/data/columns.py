@@ -22,8 +22,13 @@ USUAL = {
     ),
     "rating": ("rating overall stars", "score"),
     "event": ("eventtype eventname behaviortype behaviourtype", "event action behavior behaviour", "type"),
+    "list": ("listid list slateid impressionid requestid",),
+    "position": ("position pos rank",),
+    "feedback": ("clicked click feedback label", "rating"),
+    "query": ("query queryid",),
+    "score": ("score",),
 }
-OPTIONAL = {"time"}  # unless the user names a column for it
+IF_THERE = "\0"  # in place of a name: by its usual names, and it may be absent, as an unnamed time may
 REST = "*"  # stands for all other columns, each of which gets the role `*name`
 _INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas writes its row numbers
 
@@ -40,6 +45,7 @@ def matches(names: Sequence[str], role: str, given: str | None) -> list[int]:
     """The columns that could play a role, by name."""
     if role == REST:
         return []
+    given = None if given == IF_THERE else given
     if given in names:
         return [place for place, name in enumerate(names) if name == given]
     for line in USUAL[role] if given is None else (plain(given),):
@@ -53,7 +59,7 @@ def by_position(given: str | None) -> bool:
 
 
 def choose(names: Sequence[str], wanted: Wanted, source: str) -> dict[str, int]:
-    """Each role's column. Only an `OPTIONAL` one may be absent."""
+    """Each role's column."""
     if len(names) == len(wanted) == 1:
         return dict.fromkeys(wanted, 0)
     places = {}
@@ -66,7 +72,7 @@ def choose(names: Sequence[str], wanted: Wanted, source: str) -> dict[str, int]:
             raise UserError(f"In {source}, {both} could each be the {role}. Choose with --{role}-column.")
         if found:
             places[role] = found[0]
-        elif given is not None or role not in {*OPTIONAL, REST}:
+        elif given != IF_THERE and (given is not None or role not in ("time", REST)):
             missing = f"no {role} column" if given is None else f"no column {given!r}"
             listed = ", ".join(repr(name[:40]) for name in names[:30])
             raise UserError(

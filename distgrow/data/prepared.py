@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,7 @@ class Prepared:
             for chunk in self.events[name].chunks:
                 digest.update(bytes_of(chunk))
         for names in (self.user_ids, self.item_ids):
-            for some in stretches(len(names)):
-                text = names[some].cast(pa.large_string())
-                whole = pa.LargeListArray.from_arrays([0, len(text)], text)
-                digest.update(b"\0" * (some.start > 0))
-                digest.update(pc.binary_join(whole, pa.scalar("\0", text.type))[0].as_buffer())
+            hash_texts(digest, names)
         if self.vectors is not None:
             digest.update(self.vectors.data)
         return digest.hexdigest()
@@ -98,9 +95,7 @@ class Prepared:
         with files.atomic(folder) as draft:
             draft.mkdir()
             for name in _TABLES:
-                table = getattr(self, name).combine_chunks()
-                with pa.ipc.new_file(str(draft / f"{name}.arrow"), table.schema) as writer:
-                    writer.write_table(table)
+                write_table(getattr(self, name), draft / f"{name}.arrow")
             files.write_json(draft / _MANIFEST, self.summary() | {"notes": self.notes})
 
 
@@ -112,14 +107,30 @@ def is_prepared(folder: files.Location) -> bool:
 
 
 def load(folder: files.Location) -> Prepared:
-    manifest, tables = files.read_json(folder / _MANIFEST), {}
-    for name in _TABLES:
-        try:
-            with files.fetched(folder / f"{name}.arrow") as path:
-                tables[name] = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        except (OSError, pa.ArrowInvalid) as error:
-            raise Damaged(f"{folder / name}.arrow is missing or damaged ({error}).") from error
+    manifest = files.read_json(folder / _MANIFEST)
+    tables = {name: read_table(folder / f"{name}.arrow") for name in _TABLES}
     return Prepared(**tables, dropped=manifest["dropped_rows"], notes=manifest.get("notes", {}))
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    with pa.ipc.new_file(str(path), table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+
+
+def read_table(location: files.Location) -> pa.Table:
+    try:
+        with files.fetched(location) as path:
+            return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    except (OSError, pa.ArrowInvalid) as error:
+        raise Damaged(f"{location} is missing or damaged ({error}).") from error
+
+
+def hash_texts(digest: Any, values: pa.Array | pa.ChunkedArray) -> None:
+    for some in stretches(len(values)):
+        text = _whole(pa.chunked_array(values[some].cast(pa.large_string()).fill_null("")))
+        whole = pa.LargeListArray.from_arrays([0, len(text)], text)
+        digest.update(b"\0" * (some.start > 0))
+        digest.update(pc.binary_join(whole, pa.scalar("\0", text.type))[0].as_buffer())
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:

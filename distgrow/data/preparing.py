@@ -13,6 +13,7 @@ from distgrow.data.prepared import Prepared
 from distgrow.data.request import Request
 from distgrow.errors import UserError
 from distgrow.messages import logger
+from distgrow.scratch import release_memory
 
 __all__ = ["Request", "Workshop", "announced", "keep", "prepare"]
 
@@ -91,6 +92,7 @@ def announced(data: Prepared) -> Prepared:
 
 
 def keep(data: Prepared, folder: files.Location) -> dict[str, Any]:
+    release_memory()
     if not prepared.is_prepared(folder):
         announced(data).save(folder)
     elif prepared.load(folder).fingerprint != announced(data).fingerprint:

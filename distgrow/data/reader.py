@@ -181,7 +181,7 @@ def _from_parquet(file: pa.NativeFile, source: Source, wanted: columns.Wanted) -
             for key in keys
             if not any(columns.matches([key], r, c) and columns.matches(own, r, c) for r, c in wanted.items())
         ]
-        names = own + ([] if columns.REST in wanted else extra)
+        names = own + ([] if columns.REST in wanted or len(own) == len(wanted) == 1 else extra)
         places = columns.choose(names, wanted, source.name)
         stored = [names[place] for place in places.values() if place < len(own)]
         empty = parquet.schema_arrow.empty_table()

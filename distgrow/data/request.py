@@ -80,15 +80,12 @@ class Request:
 
 
 def numbers(column: pa.ChunkedArray, what: str) -> np.ndarray:
-    """With NaN for blanks."""
+    """Numbers, truth values or their text, with NaN for the blanks."""
     try:
-        if not (
-            pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or column.type == pa.bool_()
-        ):
-            text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
-            column = pc.if_else(
-                pc.is_in(pc.utf8_lower(text), pa.array(["", "na", "n/a", "null"])), None, text
-            )
+        if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            column = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.large_string())))
+            for word, number in ("true", "1"), ("false", "0"), ("|na|n/a|null|none", "nan"):
+                column = pc.replace_substring_regex(column, f"^({word})$", number)
         return column.cast(pa.float64(), safe=False).to_numpy()
     except pa.ArrowException as error:
         raise UserError(f"The {what} column must hold numbers: {error}.") from error

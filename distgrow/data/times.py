@@ -75,6 +75,12 @@ def readings(column: pa.ChunkedArray, form: str | None = None) -> dict[str, pa.C
     return found
 
 
+def parse(column: pa.ChunkedArray, form: str | None = None) -> pa.ChunkedArray:
+    """A whole column."""
+    found = readings(column, form)
+    return found[common([{way: times.type for way, times in found.items()}])[0]]
+
+
 def _cast(text: Any) -> Any:
     first = text.drop_null().slice(0, 1)
     problem = repr(first.to_pylist()[0])

@@ -13,7 +13,11 @@ def pin(ratios: Tensor, here: Tensor) -> Tensor:
 
 
 def grow(
-    ratios: Tensor, mu: Tensor, here: Tensor, keep: float, across: Callable[[Tensor], Tensor] = lambda x: x
+    ratios: Tensor,
+    mu: Tensor,
+    here: Tensor,
+    keep: float | Tensor,
+    across: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """p(x_s | x_t) over a cluster, up to a constant, written over `ratios`.
 

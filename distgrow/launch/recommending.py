@@ -13,17 +13,23 @@ from distgrow.launch.job import Workers
 from distgrow.launch.launcher import launched
 from distgrow.recommendation.model import Model, given_ids
 from distgrow.recommendation.writer import check_name, write
-from distgrow.run.folder import Run
+from distgrow.run.folder import RECOMMENDER, Run
 
 
 def recommend_to(
-    run: Run, out: files.Location, request: dict[str, Any], workers: Workers, address: str | None
+    run: Run,
+    out: files.Location,
+    request: dict[str, Any],
+    reranker: Run | None,
+    workers: Workers,
+    address: str | None,
 ) -> int:
     """Returns the number of rows. Inside a Ray job, a table that this machine cannot hold is sharded."""
     check_name(out)
+    run.expect(RECOMMENDER)
     size = row_bytes(chosen(run.settings.model.dim), chosen(run.settings.table.format)) * len(run.data.items)
     if workers is None and address is None and (size < ROOM * host_bytes() or cluster_address(None) is None):
-        return write(Model(run).stream(**request), out)
+        return write(Model(run, None, reranker).stream(**request), out)
     # The request's files, and a local output, may be on this machine alone.
     reading = {key: value for key, value in request.items() if key.endswith(("_column", "_format"))}
     asked = preparing.Request(request.get("history"), **reading)
@@ -43,7 +49,12 @@ def recommend_to(
         with launched(
             run, workers, "cpu" if run.settings.train.device == "cpu" else "auto", address
         ) as launch:
-            rows: int = launch("distgrow.recommendation.batch:recommend", out=target, request=request)
+            rows: int = launch(
+                "distgrow.recommendation.batch:recommend",
+                out=target,
+                request=request,
+                reranker=reranker and reranker.path,
+            )
         if relayed:
             files.copy(target, out)
         return rows

@@ -9,8 +9,8 @@ from distgrow.errors import UserError
 
 def application(arguments: dict[str, Any]) -> Any:
     """Each replica holds the whole model, and has one CPU."""
-    if "run" not in arguments or set(arguments) - {"run", "replicas"}:
-        raise UserError("The application takes run=RUN, and perhaps replicas=N.")
+    if "run" not in arguments or set(arguments) - {"run", "rerank", "replicas"}:
+        raise UserError("The application takes run=RUN, and perhaps rerank=RUN and replicas=N.")
 
     def built() -> Any:
         from distgrow import files
@@ -18,7 +18,8 @@ def application(arguments: dict[str, Any]) -> Any:
         from distgrow.run.folder import Run
         from distgrow.serving import app
 
-        return app.application(Model(Run(files.locate(arguments["run"]))))
+        reranker = Run(files.locate(arguments["rerank"])) if "rerank" in arguments else None
+        return app.application(Model(Run(files.locate(arguments["run"])), None, reranker))
 
     # Serve's own limit is five requests at a time, which would leave nothing to batch.
     options = {

@@ -74,9 +74,7 @@ class Trainee(tune.Trainable):
     def _follow(self) -> None:
         events, self._cursor = self._run.journal.read(self._cursor)
         for event in (event for event in events if event["event"] == "validation"):
-            self._waiting.append(
-                {"percent": 100 * event["step"] / event["planned"], "score": event["metrics"]["ndcg@10"]}
-            )
+            self._waiting.append({"percent": 100 * event["step"] / event["planned"], "score": event["score"]})
 
     def cleanup(self) -> None:
         if not self._training.done():

@@ -87,12 +87,13 @@ class _Trials(Searcher):
             self._sweep.tidy(
                 [t if t.status in (FINISHED, FAILED) else replace(t, status=RUNNING) for t in self.trials]
             )
+        metric = self._sweep.recorded["metric"] if status == FINISHED else "score"
         how = (
             error
             if status == FAILED
             else ""
             if trial.score is None
-            else f"validation NDCG@10 {trial.score:.4f}"
+            else f"validation {metric} {trial.score:.4f}"
         )
         best = ", the best so far" if trial is winner(self.trials) else ""
         logger.info(

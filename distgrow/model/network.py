@@ -29,6 +29,7 @@ from distgrow.errors import UserError
 from distgrow.model.encoder import Encoder
 from distgrow.model.ratio import RatioHead
 
+_SHARE_STEP = 128  # targets
 START_SCALE = 1.5  # the length of an item's starting vector
 _ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
 
@@ -116,6 +117,11 @@ class Network(nn.Module):
         inputs = table.trip(batch.item.ravel())
         targets = table.trip(batch.target.ravel(), batch.weight.ravel(), batch.keys.ravel())
         items, weight, keys = targets.columns
+        # A worker's share differs from step to step, and each new shape would cost the products a new plan.
+        filler = -len(items) % _SHARE_STEP if self.team.size > 1 else 0
+        if filler:
+            items, keys = (np.pad(column, (0, filler), "edge") for column in (items, keys))
+            weight = np.pad(weight, (0, filler))
         count, join = len(inputs.columns[0]), torch.cat if isinstance(items, Tensor) else np.concatenate
         top, rows, groups, bias = table.place(join([inputs.columns[0], items]))
         vectors, places = table.lookup(rows)
@@ -123,6 +129,7 @@ class Network(nn.Module):
         user = targets.there(
             self.encoder(x.view(*batch.user.shape, -1), batch.user, batch.keys).flatten(0, 1)
         )
+        user = F.pad(user, (0, 0, 0, filler)) if filler else user
         top, rows, groups, bias, places = (each[count:] for each in (top, rows, groups, bias, places))
 
         device, levels, (logits, queries) = self.team.device, self.levels, self._ask(user)

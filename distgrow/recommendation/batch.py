@@ -9,9 +9,9 @@ from distgrow.recommendation.writer import write
 from distgrow.run.folder import Run
 
 
-def recommend(run: Run, team: Team, out: Location, request: dict[str, Any]) -> int:
+def recommend(run: Run, team: Team, out: Location, request: dict[str, Any], reranker: Location | None) -> int:
     """Every worker searches its shard for every user. The first writes, and returns the number of rows."""
-    tables = Model(run, team).stream(**request)
+    tables = Model(run, team, Run(reranker) if reranker else None).stream(**request)
     rows = sum(map(len, tables)) if team.rank else write(tables, out)
     team.wait()
     return rows

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from distgrow.catalog.team import Team
+from distgrow.catalog.topk import log_probabilities
 from distgrow.config import chosen
 from distgrow.data import ids, preparing, reader
 from distgrow.data.arrays import offsets_of
@@ -21,13 +23,21 @@ from distgrow.recommendation.ranking import Ranker, chunks
 from distgrow.run.folder import Run
 from distgrow.run.loading import load_network, with_memory
 
+_LEAST_SCORE = -40.0
+
 
 class Model:
     """What `distgrow.train` and `distgrow.load` return."""
 
-    def __init__(self, run: Run, team: Team | None = None) -> None:
+    def __init__(self, run: Run, team: Team | None = None, reranker: Run | None = None) -> None:
         """With a team, every worker holds a shard and must make the same requests."""
         self.run, (self.network, self.step) = run, load_network(run, team or Team())
+        self._reranker = None
+        if reranker:
+            from distgrow.recommendation.reranking import ListModel
+
+            self._reranker = ListModel(reranker)
+            self._reranker.warn_if_unused()
         self._model = with_memory(run, self.network)
         self._ranker = Ranker(self._model, popularity=lambda: self._recent)
         self.users, self.items = ids.Index(run.data.user_ids), ids.Index(run.data.item_ids)
@@ -77,7 +87,7 @@ class Model:
             )
         ranker = self.ranker(*self._limits(items, exclude, request.wanted["item"]))
         for chunk in chunks(histories, k):
-            found, scores = self.rank(ranker, histories[chunk], k, keep_seen)
+            found, scores = self.rank(ranker, histories[chunk], k, keep_seen, names[chunk])
             table, user = self._listed("user_id", names[chunk], "item_id", found, scores)
             marked = users is not None or history is not None
             yield table.append_column("popular", [(histories[chunk].lengths == 0)[user]]) if marked else table
@@ -118,13 +128,37 @@ class Model:
         return Ranker(self._model, items, excluded, lambda: self._recent)
 
     def rank(
-        self, ranker: Ranker, histories: Histories, k: int, keep_seen: bool | None
+        self,
+        ranker: Ranker,
+        histories: Histories,
+        k: int,
+        keep_seen: bool | None,
+        users: pa.Array | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         keep_seen = chosen(self.run.settings.data.keep_seen) if keep_seen is None else keep_seen
-        found, scores = ranker.rank(histories, k, not keep_seen)
+        second = self._reranker
+        found, scores = ranker.rank(histories, max(k, second.candidates if second else 0), not keep_seen)
         if (scores == np.inf).any():
             raise UserError(f"The model in {self.run.path} gives NaN scores: its weights are damaged.")
-        return found, scores
+        if second is None:
+            return found, scores
+        names = pa.nulls(len(found), pa.int64()) if users is None else users
+        places = second.reorder(names, histories, self.items.known, found, scores, k)
+        return np.take_along_axis(found, places, 1), np.take_along_axis(scores, places, 1)
+
+    @torch.inference_mode()
+    def scores(self, histories: Histories, items: np.ndarray) -> np.ndarray:
+        """The network's log probabilities of items [users, n], or popularity's for an empty history.
+
+        An item of −1 scores as one without events does there.
+        """
+        tree, known = self.network.tree, histories.lengths > 0
+        counts = np.where(items >= 0, tree.count[tree.row[items]], 0)
+        scores = np.log((counts + 1) / (tree.events[tree.top_groups].sum() + len(tree.row)))
+        if known.any():
+            found = log_probabilities(self.network.table, self.network.search(histories[known]), items[known])
+            scores[known] = np.where(items[known] >= 0, np.maximum(found, _LEAST_SCORE), scores[known])
+        return scores
 
     def histories_of(self, users: np.ndarray) -> Histories:
         """A user of −1 has an empty one."""

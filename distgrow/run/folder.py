@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from distgrow import files
@@ -23,6 +24,7 @@ from distgrow.files import Location
 from distgrow.run import claim, tensors
 from distgrow.run.journal import Journal
 
+RECOMMENDER, RERANKER = "recommender", "reranker"
 # What a run of an earlier format was trained with, for the settings that it does not record.
 _UNRECORDED = {
     "model.convolution": 0,
@@ -46,6 +48,7 @@ class Run:
             self.path = self.path.expanduser().absolute()
         self.manifest, self.log = self.path / "run.json", self.path / "train.log"
         self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
+        self._maps: list[tensors.Mapped] = []
         self.journal = Journal(self.progress)
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
         self.memory, self.memory_record = self.path / "memory", self.path / "memory" / "memory.json"
@@ -56,7 +59,7 @@ class Run:
     @property
     def catalog(self) -> Location:
         """The partition's folder. Trials share one if they agree in all that it depends on."""
-        if self.shared is None:
+        if self.shared is None or self.kind == RERANKER:
             return self.path
         model, fading = self.settings.model, self.settings.fading
         negative = model.head == "ratio" and has_negative(fading)
@@ -76,6 +79,20 @@ class Run:
         return self.start / "start.json"
 
     @property
+    def kind(self) -> str:
+        return str(self._recorded.get("kind", RECOMMENDER))
+
+    def expect(self, kind: str | None) -> Run:
+        if kind not in (None, self.kind):
+            verb = (
+                "`distgrow rerank`"
+                if self.kind == RERANKER
+                else "`distgrow evaluate`, `recommend` and the like"
+            )
+            raise UserError(f"{self.path} holds a {self.kind}, not a {kind}. It is for {verb}.")
+        return self
+
+    @property
     def fingerprint(self) -> str:
         """Of its data."""
         return str(self._recorded["data"])
@@ -92,15 +109,19 @@ class Run:
 
     @cached_property
     def data(self) -> prepared.Prepared:
-        return prepared.load(self.data_folder)
+        return prepared.load(self.expect(RECOMMENDER).data_folder)
 
     @cached_property
     def split(self) -> Split:
-        return Split(**tensors.Mapped(self.split_file).arrays())
+        return Split(**self._mapped(self.expect(RECOMMENDER).split_file))
 
     @cached_property
     def tree(self) -> Tree:
-        return Tree.stored(tensors.Mapped(self.tree_file).arrays())
+        return Tree.stored(self._mapped(self.expect(RECOMMENDER).tree_file))
+
+    def validation_order(self) -> np.ndarray:
+        """A sweep's trials get one sample, whatever their seeds."""
+        return np.random.default_rng(0 if self.shared else self.settings.seed).permutation(self.split.valid)
 
     def batches(self) -> Batches:
         model, train = self.settings.model, self.settings.train
@@ -108,20 +129,25 @@ class Run:
             self.split.learned(self.data), chosen(model.history), chosen(train.batch), self.settings.seed
         )
 
+    def _mapped(self, location: Location) -> dict[str, np.ndarray]:
+        self._maps.append(tensors.Mapped(location))
+        return self._maps[-1].arrays()
+
     def forget(self) -> None:
-        """Unmap the files, whose pages a finished stage has left in this process."""
-        for name in ("data", "split", "tree"):
-            vars(self).pop(name, None)
+        """Give back the pages of files that a finished stage has read."""
+        vars(self).pop("data", None)
+        for mapped in self._maps:
+            mapped.release()
 
     def remembered(self) -> dict[str, Any]:
         """What validation made of the transition memory. Empty where the run has none, or wants none."""
         wanted = self.settings.model.memory and self.memory_record.exists()
         return files.read_json(self.memory_record) if wanted else {}
 
-    def stored_settings(self) -> Settings | None:
+    def stored_settings(self, kind: str | None = None) -> Settings | None:
         """The settings of the run that is here, or None where a new one may start."""
         if self.manifest.is_file():
-            return Run(self.path).settings
+            return Run(self.path).expect(kind).settings
         if not files.holds_only(self.path, *claim.NAMES, self.log.name):
             raise UserError(f"{self.path} exists and is not a run folder. Choose another --out.")
         return None
@@ -132,11 +158,11 @@ class Run:
         with claim.claimed(self.path) as self.token:
             yield
 
-    def check_same(self, settings: Settings, data: prepared.Prepared) -> None:
+    def check_same(self, settings: Settings, fingerprint: str) -> None:
         """Refuse to go on with a run that has other data or settings."""
         if (stored := self.stored_settings()) is None:
             return
-        if files.read_json(self.manifest)["data"] != data.fingerprint:
+        if Run(self.path).fingerprint != fingerprint:
             raise UserError(f"{self.path} holds a run on other data. Choose another --out.")
         old, new = stored.flat(), settings.flat()
         if changed := [
@@ -145,8 +171,8 @@ class Run:
             listed = ", ".join(f"{key} is {old[key]} there and {new[key]} here" for key in changed)
             raise UserError(f"{self.path} holds a run with other settings: {listed}. Choose another --out.")
 
-    def record(self, settings: Settings, fingerprint: str) -> None:
-        files.write_json(self.manifest, {"data": fingerprint, "settings": asdict(settings)})
+    def record(self, settings: Settings, fingerprint: str, kind: str) -> None:
+        files.write_json(self.manifest, {"kind": kind, "data": fingerprint, "settings": asdict(settings)})
 
     def copy_to(self, other: Run) -> None:
         """As an ordinary run, with all that it shares."""
@@ -161,16 +187,6 @@ class Run:
         ):
             if getattr(self, name).exists():
                 files.copy(getattr(self, name), getattr(other, name))
-
-    def begin(self, settings: Settings, data: prepared.Prepared, split: Split) -> None:
-        """Record what is to be trained. Parts that an earlier attempt wrote are kept."""
-        self.check_same(settings, data)
-        self.record(settings, data.fingerprint)
-        if not prepared.is_prepared(self.data_folder):
-            data.save(self.data_folder)
-        if not self.split_file.exists():
-            tensors.write(self.split_file, vars(split))
-        files.remove(self.stop_request)
 
     def starting_vectors(self, low: int, high: int) -> Iterator[tuple[int, Tensor]]:
         """Pieces of these rows, each with the number of its first. The top clusters follow the last row."""

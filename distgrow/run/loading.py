@@ -6,7 +6,7 @@ from distgrow.catalog.described import impute
 from distgrow.catalog.team import Team
 from distgrow.model.network import Network
 from distgrow.run import checkpoint
-from distgrow.run.folder import Run
+from distgrow.run.folder import RECOMMENDER, Run
 
 if TYPE_CHECKING:
     from distgrow.memory.mixture import Mixture
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def load_network(run: Run, team: Team) -> tuple[Network, int]:
     """And the step of its checkpoint."""
-    steps = checkpoint.delivered_steps(run)
+    steps = checkpoint.delivered_steps(run.expect(RECOMMENDER))
     network = Network(run.settings.updated({"train.kernels": "auto"}), run.tree, team)
     step = checkpoint.load(run, steps, network)
     if run.data.vectors is not None:

@@ -20,7 +20,7 @@ from distgrow import files
 from distgrow.errors import Damaged
 from distgrow.files import Location
 
-PIECE_BYTES = 64 << 20
+PIECE_BYTES = 32 << 20
 Checksums = dict[str, int]  # CRC-32 by file name; formats before 3 have none
 _KINDS = {
     "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,

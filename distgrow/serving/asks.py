@@ -75,24 +75,29 @@ class Answerer:
         found = None if names is None else _places(self.model.items, names)
         return None if found is None else found[found >= 0]
 
-    def _histories(self, asks: list[Ask]) -> Histories:
+    def _histories(self, asks: list[Ask]) -> tuple[Histories, pa.Array]:
+        """And the users' ids, which are null where the model does not know them."""
         if asks[0].history is None:
             names = [user for ask in asks for user in (ask.users or () if ask.user is None else [ask.user])]
-            return self.model.histories_of(_places(self.model.users, names))
+            found = _places(self.model.users, names)
+            return self.model.histories_of(found), self.model.users.known.take(
+                pa.array(found, mask=found < 0)
+            )
         item = _places(self.model.items, [name for ask in asks for name in ask.history or ()]).astype(
             np.int32
         )
         offsets = offsets_of(item >= 0)[offsets_of(np.array([len(ask.history or ()) for ask in asks]))]
-        return Histories(item[item >= 0], offsets[:-1], offsets[1:])
+        return Histories(item[item >= 0], offsets[:-1], offsets[1:]), pa.nulls(len(asks), pa.int64())
 
     def _lists(self, asks: list[Ask]) -> list[dict[str, Any]]:
-        model, first, histories, lists = self.model, asks[0], self._histories(asks), []
+        model, first, (histories, users), lists = self.model, asks[0], self._histories(asks), []
         ranker, k = (
             model.ranker(self._known(first.items), self._known(first.exclude)),
             min(first.k, len(model.items.known)),
         )
-        for some in (histories[chunk] for chunk in chunks(histories, k)):
-            found, scores = model.rank(ranker, some, k, first.keep_seen)
+        for chunk in chunks(histories, k):
+            some = histories[chunk]
+            found, scores = model.rank(ranker, some, k, first.keep_seen, users[chunk])
             names = model.items.known.take(np.maximum(found, 0).ravel()).to_numpy(False).reshape(found.shape)
             columns = (
                 names.tolist(),

@@ -82,13 +82,13 @@ def resolve(
     if continued:  # the network has little to learn, so few passes do, however few the new events are
         passes = max(1, CONTINUED_STEPS * choices["train.batch"] / sizes.targets)
         choices["train.epochs"] = float(min(round(passes), MOST_CONTINUED_EPOCHS))
-    return _filled(settings, choices if stored is None else {key: stored.flat()[key] for key in choices})
+    return filled(settings, choices if stored is None else {key: stored.flat()[key] for key in choices})
 
 
 def for_sizes(settings: Settings, sizes: Sizes) -> Settings:
-    return _filled(settings, choose(settings, sizes))
+    return filled(settings, choose(settings, sizes))
 
 
-def _filled(settings: Settings, choices: dict[str, Any]) -> Settings:
+def filled(settings: Settings, choices: dict[str, Any]) -> Settings:
     given = settings.flat()
-    return settings.updated({key: value for key, value in choices.items() if given[key] is None})
+    return settings.updated({key: value for key, value in choices.items() if given[key] in (None, "auto")})

@@ -13,27 +13,22 @@ from typing import Any
 import torch
 
 from distgrow.catalog.team import Team
-from distgrow.config import chosen
-from distgrow.data.batches import Batches
 from distgrow.errors import Diverged
-from distgrow.model.network import Network
 from distgrow.run import checkpoint
 from distgrow.run.checkpoint import State
 from distgrow.run.folder import Run
 from distgrow.scratch import peak_bytes, release_memory, reuse_memory
-from distgrow.training.catalog import lacks_catalog, partition
-from distgrow.training.memory import add_memory, lacks_memory
-from distgrow.training.pace import Pace, planned_steps, validation_interval
+from distgrow.training.course import Course, course_of
+from distgrow.training.pace import Pace, planned_steps
 from distgrow.training.step import Stepper
-from distgrow.training.validation import Validation
 
 REPORT_STEPS = 10  # between looks at the loss: in between, the host never waits for a GPU
 ASKING_SECONDS = 2  # between questions that leave the machine: is a stop asked for, has a node had notice?
 
 
-def resumed_pace(run: Run, state: State, batches: Batches) -> Pace:
+def resumed_pace(run: Run, state: State, steps_per_epoch: int) -> Pace:
     settings = run.settings.train
-    planned = planned_steps(settings, batches.steps_per_epoch)
+    planned = planned_steps(settings, steps_per_epoch)
     if planned != state.planned or not settings.patience:  # a new length earns new patience
         state = replace(state, planned=planned, cooling_from=None, stale=0)
     return Pace(replace(state), settings.patience)
@@ -41,27 +36,30 @@ def resumed_pace(run: Run, state: State, batches: Batches) -> Pace:
 
 def finished_state(run: Run) -> dict[str, Any] | None:
     """Of a run that has nothing left to do or to repair."""
-    pace = resumed_pace(run, checkpoint.read_state(run), run.batches())
-    done = pace.state.step >= pace.end and checkpoint.is_whole(run, pace.state.step) and not lacks_memory(run)
-    return asdict(pace.state) if done else None
+    course = course_of(run)
+    pace = resumed_pace(run, checkpoint.read_state(run), course.batches().steps_per_epoch)
+    done = pace.state.step >= pace.end and checkpoint.is_whole(run, pace.state.step)
+    return asdict(pace.state) if done and not course.lacks_ending() else None
 
 
-def train(run: Run, team: Team, trained: Callable[[], None] | None = None) -> dict[str, Any]:
+def train(
+    run: Run, team: Team, course: Course | None = None, trained: Callable[[], None] | None = None
+) -> dict[str, Any]:
     """Train, or go on training, until the end or a request to stop. Returns the state reached.
 
-    `trained` is called once the network has finished, before it gets its memory.
+    `trained` is called once the network has finished, before the course ends.
     """
-    if team.first(lambda: lacks_catalog(run)):
-        partition(run, team)
+    course = course or course_of(run)
+    course.prepare(team)
     release_memory()
     reuse_memory()
-    loop = _Loop(run, team)
+    loop = _Loop(run, team, course)
     state, usage = loop.go(), loop.usage
     del loop.network.table.shard, loop  # DeepSpeed may hold on to the network
     if state["finished"] and trained:
         trained()
-    if state["finished"] and team.first(lambda: lacks_memory(run)):
-        add_memory(run, team)
+    if state["finished"] and team.first(course.lacks_ending):
+        course.end(team)
     workers = team.each(lambda: usage | {"peak_bytes": peak_bytes()})
     if team.rank == 0:
         run.journal.add("usage", workers=workers)
@@ -69,16 +67,17 @@ def train(run: Run, team: Team, trained: Callable[[], None] | None = None) -> di
 
 
 class _Loop:
-    def __init__(self, run: Run, team: Team) -> None:
-        self.run, self.team, self.batches = run, team, run.batches()
-        self.network = Network(run.settings, run.tree, team)
+    def __init__(self, run: Run, team: Team, course: Course) -> None:
+        self.run, self.team, self.course, self.batches = run, team, course, course.batches()
+        self.network = course.network(team)
         self.stepper = Stepper(self.network, deepspeed=team.size > 1)
         self.saved = self.restore()
-        self.pace = resumed_pace(run, self.saved, self.batches)
-        self.state, self.validation = self.pace.state, Validation(run, self.network)
-        self.interval = validation_interval(
-            self.batches.steps_per_epoch, chosen(run.settings.train.batch), len(self.validation)
+        self.pace = resumed_pace(run, self.saved, self.batches.steps_per_epoch)
+        self.state, self.validation = (
+            self.pace.state,
+            course.validation(self.network, self.batches.steps_per_epoch),
         )
+        self.interval = self.validation.interval
         self.saved_at = self.asked_at = time.monotonic()
         self.warned, self.started = False, self.state.step
         table = self.network.table
@@ -91,20 +90,19 @@ class _Loop:
             for each in team.first(lambda: list(map(asdict, checkpoint.states(run))))
         }
         if found:
-            warn = lambda text: self.report("warning", text=text)  # noqa: E731
-            state = found[checkpoint.load(run, found, self.network, self.stepper.optimizer.state, warn)]
+            state = found[checkpoint.load(run, found, self.network, self.stepper.optimizer.state, self.warn)]
         else:
             state = State()
-            inherited = partial(checkpoint.fill_from, run.start_record, run.start, self.network)
-            team.each(
-                partial(self.network.initialise, run.starting_vectors) if run.data.new is None else inherited
-            )
+            team.each(partial(self.course.initialise, self.network))
         team.first(lambda: checkpoint.go_back_to(run, state))
         return state
 
     def report(self, event: str, **values: Any) -> None:
         if self.team.rank == 0:
             self.run.journal.add(event, **values)
+
+    def warn(self, text: str) -> None:
+        self.report("warning", text=text)
 
     def go(self) -> dict[str, Any]:
         state, stopping, team = self.state, False, self.team
@@ -192,11 +190,12 @@ class _Loop:
     def validate(self) -> None:
         began = time.perf_counter()
         figures = self.validation()
-        self.pace.validated(figures)
+        self.pace.validated(figures, self.course.watched)
         self.report(
             "validation",
             step=self.state.step,
             planned=self.state.planned,
             metrics=figures,
+            score=figures[self.course.watched],
             seconds=time.perf_counter() - began,
         )

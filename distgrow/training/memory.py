@@ -24,11 +24,11 @@ from distgrow.run import claim, memory, tensors
 from distgrow.run.checkpoint import delivered_steps
 from distgrow.run.folder import Run
 from distgrow.run.loading import load_network
-from distgrow.scratch import release_memory
+from distgrow.scratch import release_memory, reuse_memory
 from distgrow.training.optimizer import DenseOptimizer
-from distgrow.training.validation import validation_order
 
 GATE_EVENTS = 24_000  # the most that the gate learns from
+_CHUNK_LENGTH = 2048  # chunks as for lists this long keep the evidence small
 STEPS, BATCH, LR = 300, 256, 0.01
 PENALTY = 5.0  # on the squared weights, against the loss summed over events
 
@@ -44,12 +44,13 @@ def lacks_memory(run: Run) -> bool:
 def add_memory(run: Run, team: Team) -> None:
     """Every worker calls this. Counting comes first, since it takes about the table's room."""
     began = time.perf_counter()
+    run.forget()
     release_memory()
     counted = memory.count(run, team)
     run.forget()
     release_memory()
     network, step = load_network(run, team)
-    held_out = cases(run.data, validation_order(run)[:GATE_EVENTS])
+    held_out = cases(run.data, run.validation_order()[:GATE_EVENTS])
     mixture, record = remember(network, memory.transitions(run, counted, network.table), *held_out)
 
     def commit() -> None:
@@ -58,6 +59,7 @@ def add_memory(run: Run, team: Team) -> None:
         run.journal.add("memory", step=step, **record, seconds=time.perf_counter() - began)
 
     team.first(commit)
+    reuse_memory()
 
 
 def remember(
@@ -68,8 +70,11 @@ def remember(
     if not known.any():  # an empty history gets popular items, with or without the memory
         return plain, {"used": False}
     histories, targets = histories[known], targets[known]
+    parts = []
     with torch.no_grad():
-        parts = [plain.shortlists(histories[c], network.search(histories[c])) for c in chunks(histories, 1)]
+        for some in (histories[chunk] for chunk in chunks(histories, _CHUNK_LENGTH)):
+            part = plain.shortlists(some, network.search(some))
+            parts += [part] * (network.team.rank == 0)
     if network.team.rank:
         return plain, {}
     items, scores, inputs = (torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True))

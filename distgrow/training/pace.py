@@ -39,12 +39,12 @@ class Pace:
             return rate
         return rate * (self.end - state.step) / (self.end - state.cooling_from)
 
-    def validated(self, metrics: dict[str, float]) -> None:
+    def validated(self, metrics: dict[str, float], watched: str = "ndcg@10") -> None:
         state = self.state
-        if metrics["ndcg@10"] >= state.best.get("ndcg@10", 0):
+        if metrics[watched] >= state.best.get(watched, 0):
             state.best, state.best_step = metrics, state.step
         # A slow climb would not beat one lucky score in time, so patience follows a running mean.
-        state.trend += (metrics["ndcg@10"] - state.trend) * (SMOOTHING if state.trend else 1)
+        state.trend += (metrics[watched] - state.trend) * (SMOOTHING if state.trend else 1)
         state.stale = 0 if state.trend > state.peak else state.stale + 1
         state.peak = max(state.peak, state.trend)
         if 0 < self.patience <= state.stale and state.cooling_from is None:

@@ -41,13 +41,13 @@ class Space:
         ranking = {key: values for key, values in self.varied.items() if key in RANKING_ONLY}
         return grid(ranking) if ranking else []
 
-    def check(self, base: Settings, items: int) -> None:
+    def check(self, base: Settings, items: int | None) -> None:
         """Each value must go with the first trial's other settings."""
         for key, values in self.varied.items():
-            if key.startswith("data."):
+            if key.startswith(("data.", "rerank.split", "rerank.positive")):
                 raise UserError(f"{key} cannot be varied: all trials are judged on the same events.")
             for value in listed(values):
-                if (base.updated({key: value}).fading.rank or 0) > items:
+                if (base.updated({key: value}).fading.rank or 0) > (items or 0):
                     raise UserError(
                         f"fading.rank may be {value:,}, but the catalog has only {items:,} items."
                     )
@@ -114,28 +114,31 @@ def _checked(key: str, values: Any) -> Values:
     return {"low": low, "high": high, "log": log}
 
 
-def default_space(base: Settings, items: int, given: Mapping[str, Any]) -> Space:
-    """Around the defaults for this data, apart from the settings that the user has `given`."""
+def default_space(base: Settings, items: int | None, given: Mapping[str, Any]) -> Space:
+    """Around the defaults for this data, apart from what the user has `given`. Lists have no `items`."""
 
     def around(value: Any, below: float, above: float) -> Values:
         return {"low": value / below, "high": value * above, "log": True} if value else [value]
 
-    model, train, rank = base.model, base.train, chosen(base.fading.rank)
+    model, train, rank = base.model, base.train, base.fading.rank or 1
     varied: dict[str, Values] = {
         "train.lr": around(train.lr, 3, 3),
         "train.table_lr": around(train.table_lr, 2.5, 2.5),
-        "train.table_decay": around(train.table_decay, 3, 4),
         "model.dropout": {
             "low": max(0.0, chosen(model.dropout) - 0.2),
             "high": min(0.9, chosen(model.dropout) + 0.2),
             "log": False,
         },
-        "model.cluster_input": {"low": 0.0, "high": 1.0, "log": False},
         "model.dim": [model.dim, 2 * chosen(model.dim)],
         "model.layers": sorted({1, 2, chosen(model.layers)}),
-        "model.convolution": [0, 2],
-        "fading.rank": sorted({max(1, rank // 2), rank, min(items, 2 * rank)}),
     }
+    if items is None:
+        varied["rerank.beta"] = {"low": 0.1, "high": 0.5, "log": False}
+    else:
+        varied["train.table_decay"] = around(train.table_decay, 3, 4)
+        varied["model.cluster_input"] = {"low": 0.0, "high": 1.0, "log": False}
+        varied["model.convolution"] = [0, 2]
+        varied["fading.rank"] = sorted({max(1, rank // 2), rank, min(items, 2 * rank)})
     if model.head == "ratio":
         varied |= {"fading.guidance": [1.0, 2.0, 5.0], "fading.non_preference": [0.1, 0.2]}
     return Space({}, {key: values for key, values in varied.items() if key not in given})

@@ -12,31 +12,32 @@ from distgrow import files
 from distgrow.tuning.search import study_of
 from distgrow.tuning.sweep import FINISHED, Sweep, Trial, winner
 
-_SCORE = "validation NDCG@10"
-
 
 def write_summary(sweep: Sweep, trials: list[Trial]) -> None:
     rows = [
-        {"trial": t.number, "status": t.status, "validation_ndcg@10": t.score, "seconds": round(t.seconds, 1)}
+        {"trial": t.number, "status": t.status, "validation_score": t.score, "seconds": round(t.seconds, 1)}
         | {key: t.settings.get(key) for key in sweep.space.varied}
         | {"host": t.host, "error": t.error}
         for t in trials
     ]
     with files.atomic(sweep.path / "trials.csv") as draft:
         pyarrow.csv.write_csv(pa.Table.from_pylist(rows), str(draft))
-    for name, figure in (("progress", _progress(trials)), ("importance", _importance(sweep, trials))):
+    for name, figure in (
+        ("progress", _progress(trials, sweep.recorded["metric"])),
+        ("importance", _importance(sweep, trials)),
+    ):
         with files.atomic(sweep.path / f"{name}.png") as draft:
             figure.savefig(draft, format="png", dpi=110)
 
 
-def _progress(trials: list[Trial]) -> Figure:
+def _progress(trials: list[Trial], metric: str) -> Figure:
     figure = Figure((10, 3.8), layout="constrained")
     (by_time, curves), best = figure.subplots(1, 2), winner(trials)
     finished = sorted((t for t in trials if t.status == FINISHED), key=lambda t: t.ended)
     times, scores = [t.ended for t in finished], np.array([t.score for t in finished], float)
     by_time.plot(times, scores, "o", color="tab:blue", label="finished trial")
     by_time.step(times, np.maximum.accumulate(scores), where="post", color="tab:orange", label="best so far")
-    by_time.set(xlabel="seconds of the sweep", ylabel=_SCORE, title="Whole models")
+    by_time.set(xlabel="seconds of the sweep", ylabel=f"validation {metric}", title="Whole models")
     by_time.legend(frameon=False)
     for trial in (t for t in trials if t.curve):
         colour = "tab:orange" if trial is best else "tab:blue" if trial.status == FINISHED else "0.7"

@@ -57,7 +57,7 @@ class Sweep:
     def tidy(self, trials: list[Trial]) -> None:
         """Of trials that have ended, only the best keeps its weights."""
         kept = {trial.number for trial in trials if trial.status == RUNNING or trial is winner(trials)}
-        for folder in files.entries(self._runs):
+        for folder in files.entries(self._runs, "[0-9]*[0-9]"):
             if int(folder.name) not in kept:
                 files.remove(folder)
 

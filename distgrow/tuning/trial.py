@@ -7,18 +7,21 @@ from distgrow.catalog.team import Team
 from distgrow.run.folder import Run
 from distgrow.run.loading import load_network
 from distgrow.training import loop
-from distgrow.training.validation import Validation
+from distgrow.training.course import course_of
+from distgrow.training.retrieval import Validation
 
 
 def train(run: Run, team: Team, rankings: list[dict[str, Any]]) -> dict[str, Any]:
     """The state reached; once finished, with the whole model's `score` and the chosen `ranking`."""
     found: dict[str, Any] = {"ranking": {}}
     choosing = rankings and run.settings.model.head == "ratio"
-    state = loop.train(run, team, (lambda: found.update(_choose(run, team, rankings))) if choosing else None)
+    course = course_of(run)
+    state = loop.train(
+        run, team, course, (lambda: found.update(_choose(run, team, rankings))) if choosing else None
+    )
     if state["finished"]:
-        found.setdefault("score", state["best"]["ndcg@10"])
-        if memory := team.first(run.remembered).get("mixture"):  # judged on more events, with and without it
-            found["score"] = max(memory["ndcg@10"], run.remembered()["network"]["ndcg@10"])
+        best = state["best"] | ({"ndcg@10": found["score"]} if choosing else {})
+        found["score"] = team.first(lambda: course.score(best))
     return state | found
 
 
@@ -31,5 +34,5 @@ def _choose(run: Run, team: Team, rankings: list[dict[str, Any]]) -> dict[str, A
         scores.append(validation()["ndcg@10"])
     best = rankings[team.first(lambda: scores.index(max(scores)))]
     run.settings = run.settings.updated(best)
-    team.first(partial(run.record, run.settings, run.fingerprint))
+    team.first(partial(run.record, run.settings, run.fingerprint, run.kind))
     return {"ranking": best, "score": max(scores)}

@@ -7,11 +7,19 @@ import pyarrow.csv
 import pytest
 
 import distgrow
+from distgrow.data.prepared import read_table
+from distgrow.data.synthetic import shop_log
 from distgrow.run.checkpoint import read_state
 from distgrow.run.folder import Run
 
 STORED = Path(__file__).parent / "stored"
-NAMES = ["format-1-consistent", "format-1-ratio", "format-2-consistent", "format-2-ratio"]
+NAMES = [
+    "format-1-consistent",
+    "format-1-ratio",
+    "format-2-consistent",
+    "format-2-ratio",
+    "format-3-consistent",
+]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -19,6 +27,22 @@ def test_a_stored_run_gives_the_lists_that_it_gave(name):
     found, then = distgrow.load(STORED / name).recommend(k=3), pyarrow.csv.read_csv(STORED / f"{name}.csv")
     assert found["item_id"].to_pylist() == then["item_id"].to_pylist()
     assert found["score"].to_pylist() == pytest.approx(then["score"].to_pylist(), abs=1e-3)
+
+
+def test_a_stored_reranker_gives_the_order_that_it_gave():
+    reranker = distgrow.load(STORED / "format-3-reranker")
+    lists = read_table(STORED / "format-3-reranker" / "data" / "lists.arrow")
+    assert reranker.used and reranker.apply(lists) == pyarrow.csv.read_csv(STORED / "format-3-reranker.csv")
+
+
+def test_a_run_of_format_2_resumes_and_can_be_continued(tmp_path):
+    run = shutil.copytree(STORED / "format-2-consistent", tmp_path / "run")
+    distgrow.train(run / "data", run, Run(run).settings.flat() | {"train.max_steps": 25})
+    assert read_state(Run(run)).step == 25
+    log = shop_log(200, 70)
+    assert (
+        len(distgrow.train(log, tmp_path / "next", from_run=STORED / "format-2-ratio").recommend([1])) == 10
+    )
 
 
 @pytest.mark.parametrize("head", ["consistent", "ratio"])

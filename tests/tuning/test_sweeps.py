@@ -13,6 +13,7 @@ from distgrow.run.checkpoint import read_state
 from distgrow.run.folder import Run
 from distgrow.tuning.sweep import RUNNING, Sweep
 from tests.launch.commands import DISTGROW, events
+from tests.rerank.test_commands import logged
 
 # The rate that diverges comes early, and the one that learns nothing late, when there are others to beat.
 SPACE = "train.lr: [1e30, 0.008, 0.002, 0.006, 1e-7]\ntrain.epochs: 10\ntrain.table_lr: 0\n"
@@ -96,3 +97,13 @@ def test_ranking_settings_are_swept_on_a_trained_model_without_training_again(sh
     )
     with pytest.raises(distgrow.UserError, match="is not a sweep"):
         distgrow.tune(shop, tmp_path / "run")
+
+
+def test_a_rerankers_trial_trains_on_two_workers_as_it_does_on_one(tmp_path):
+    lists, settings = logged(300, 0), {"model.dim": 16, "train.max_steps": 40, "train.device": "cpu"}
+    found = distgrow.tune_reranker(
+        lists, tmp_path / "sweep", settings, test=logged(100, 1), trials=1, workers=2
+    )
+    alone = distgrow.train_reranker(lists, tmp_path / "run", settings, workers=1)
+    assert events(tmp_path / "sweep" / "best", "start")[0]["workers"] == 2 and found["test"]["lists"] == 100
+    assert distgrow.load(tmp_path / "sweep" / "best").validation == pytest.approx(alone.validation, abs=0.01)

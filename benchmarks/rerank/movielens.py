@@ -1,0 +1,74 @@
+"""Lists from MovieLens 100K, first ordered by LambdaMART.
+
+Global time cuts the ratings into the first stage's, the reranker's and the test's. In each part a user's
+ratings are cut into chronological chunks, which are shuffled before LambdaMART orders them.
+"""
+
+from pathlib import Path
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from distgrow.data.preparing import Request, prepare
+from distgrow.rerank.lists import Lists
+
+LENGTH, LIKED = 10, 4
+CUTS = (0.3, 0.8)  # shares of the ratings
+_FOLDS, _PRIOR = 5, 5
+
+
+def _chunked(ratings: pd.DataFrame) -> pd.DataFrame:
+    chunk = ratings.groupby("user").cumcount() // LENGTH
+    lists = ratings.assign(list=ratings.groupby(["user", chunk]).ngroup())
+    lists = lists[lists.groupby("list")["item"].transform("size") == LENGTH]
+    return lists.sample(frac=1, random_state=0).sort_values("list", kind="stable")
+
+
+def _features(lists: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
+    """Each item's and user's count, and smoothed mean rating and share of positives, in `known`."""
+    columns = {}
+    for role in ("item", "user"):
+        groups = known.groupby(role)
+        columns[f"{role}_count"] = count = lists[role].map(groups.size()).fillna(0)
+        for value in ("rating", "feedback"):
+            total = lists[role].map(groups[value].sum()).fillna(0)
+            columns[f"{role}_{value}"] = (total + _PRIOR * known[value].mean()) / (count + _PRIOR)
+    return pd.DataFrame(columns)
+
+
+def _lambdamart(ratings: pd.DataFrame) -> lightgbm.Booster:
+    """A list's features come from other folds, so that they do not hold its own labels."""
+    lists = _chunked(ratings)
+    fold = lists["list"] % _FOLDS
+    parts = [_features(part, ratings.drop(part.index)) for _, part in lists.groupby(fold)]
+    features = pd.concat(parts).loc[lists.index]
+    training, validation = (
+        lightgbm.Dataset(features[rows], lists["feedback"][rows], group=np.full(rows.sum() // LENGTH, LENGTH))
+        for rows in (fold > 0, fold == 0)
+    )
+    options = {"objective": "lambdarank", "num_leaves": 7, "learning_rate": 0.05, "eval_at": [10]}
+    options |= {"min_data_in_leaf": 100, "num_threads": 1, "verbose": -1}
+    return lightgbm.train(
+        options, training, 500, [validation], callbacks=[lightgbm.early_stopping(50, verbose=False)]
+    )
+
+
+def load(data: Path) -> tuple[Lists, Lists]:
+    ratings = pd.read_parquet(data / "raw" / "ml-100k.parquet").set_axis(
+        ["user", "item", "rating", "time"], axis=1
+    )
+    ratings = ratings.assign(feedback=(ratings["rating"] >= LIKED).astype(int)).sort_values(
+        "time", kind="stable"
+    )
+    part = np.searchsorted(ratings["time"].quantile(CUTS), ratings["time"])
+    ranker, liked = _lambdamart(ratings[part == 0]), ratings[ratings["feedback"] > 0]
+    history = prepare(Request(liked[["user", "item", "time"]]))
+
+    def ordered(lists: pd.DataFrame) -> Lists:
+        lists["score"] = ranker.predict(_features(lists, ratings[part == 0]))
+        lists["position"] = lists.groupby("list")["score"].rank(method="first", ascending=False)
+        return Lists.of(pa.Table.from_pandas(lists), history)
+
+    return ordered(_chunked(ratings[part == 1])), ordered(_chunked(ratings[part == 2]))

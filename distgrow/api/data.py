@@ -1,0 +1,68 @@
+"""Reading a log, and planning for its size."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from distgrow import files
+from distgrow.config import Settings, asked_for
+from distgrow.data import prepared, preparing, reader
+from distgrow.data.reader import Log
+from distgrow.errors import UserError
+from distgrow.files import Named
+from distgrow.launch.connection import cluster_address, ray_driver
+
+if TYPE_CHECKING:
+    pass
+
+
+def read(log: Log, out: files.Location, reading: dict[str, Any]) -> prepared.Prepared:
+    request, workshop = preparing.Request(log, **reading), preparing.Workshop(files.scratch_near(out))
+    return preparing.announced(preparing.prepare(request, workshop))
+
+
+def prepare(log: Log, out: Named, *, address: str | None = None, **reading: Any) -> dict[str, Any]:
+    """Read a log once, for many runs, and return its counts.
+
+    `reading` takes the command's other flags, such as `user_column`, `min_rating` and `item_vectors`.
+    """
+    folder, request = files.locate(out), preparing.Request(log, **reading)
+    if not (prepared.is_prepared(folder) or files.holds_only(folder, *prepared.FILES)):
+        raise UserError(f"{folder} exists and is not prepared data. Choose another --out.")
+    stored = all(reader.is_named(part) for each in request.logs.values() for part in reader.parts(each))
+    if (address := cluster_address(address)) is None or not stored:
+        return preparing.keep(
+            preparing.prepare(request, preparing.Workshop(files.scratch_near(folder))), folder
+        )
+    notes = Path(tempfile.mkdtemp(prefix="distgrow-"), "prepare.log")
+    with ray_driver(address, notes) as driver:
+        summary: dict[str, Any] = driver.call("distgrow.launch.preparing:prepare", request, folder)
+    files.remove(notes.parent)
+    return summary
+
+
+def plan(
+    data: Named | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    items: int | None = None,
+    events: int | None = None,
+    users: int | None = None,
+    workers: int = 1,
+    config: Named | None = None,
+) -> dict[str, Any]:
+    """Each worker's memory and traffic, in bytes, for prepared data or for a log of the given size."""
+    from distgrow.training import defaults, planning
+
+    asked = Settings().updated(asked_for(config, settings))
+    if data is not None:
+        known = prepared.load(files.locate(data)).counts()
+        items, events, users = items or known["items"], events or known["events"], users or known["users"]
+    if items is None or events is None:
+        raise UserError("Give prepared data, or --items and --events.")
+    users = max(1, events // planning.USUAL_EVENTS) if users is None else users
+    if min(items, users, workers) < 1 or events <= users:
+        raise UserError("Items, users and workers must be at least 1, and the events more than the users.")
+    sizes = defaults.Sizes(items, events, users)
+    return planning.estimate(sizes, defaults.for_sizes(asked, sizes), workers).as_dict()

@@ -1,0 +1,100 @@
+"""Sweeps."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from distgrow import files
+from distgrow.api.data import read
+from distgrow.api.using import evaluate
+from distgrow.config import asked_for
+from distgrow.data import reader
+from distgrow.data.reader import Log
+from distgrow.errors import UserError
+from distgrow.files import Named
+from distgrow.launch.job import Workers, worker_range
+from distgrow.tuning.space import read_space
+from distgrow.tuning.sweep import Sweep, winner
+
+if TYPE_CHECKING:
+    from distgrow.launch.sweeping import Search
+
+
+TRIALS = 16  # of a sweep that is given no budget
+
+
+def tune(
+    log: Log,
+    out: Named,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    space: Named | Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    search: str = "optuna",
+    pruning: bool = True,
+    config: Named | None = None,
+    workers: Workers = None,
+    address: str | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Sweep settings, or resume the sweep in `out`. Returns its `trials`, the `best`, and that one's `test`.
+
+    `space` is `"paper"`, a YAML file or its content. `workers` is for each trial. `log` may be a trained
+    run, whose weights the first trial then takes. The rest is as for `train`.
+    """
+    changes, folder = asked_for(config, settings), files.locate(out)
+    how = checked_search(space, trials, seconds, search, pruning, workers)
+
+    from distgrow.run.folder import Run
+    from distgrow.training.retrieval import Events
+
+    runs = [Run(files.locate(part)) for part in reader.parts(log) if reader.is_named(part)]
+    trained = runs[0] if len(runs) == 1 and runs[0].manifest.is_file() else None
+    events = Events(trained.data if trained else read(log, folder, reading))
+    found, best = swept(folder, events, trained, changes, how, workers, address), Run(Sweep(folder).best)
+    tested = (
+        files.read_json(best.metrics)
+        if best.metrics.exists()
+        else evaluate(best.path, workers=workers or 1, address=address)
+    )
+    return found | {"test": tested}
+
+
+def checked_search(
+    space: Named | Mapping[str, Any] | None,
+    trials: int | None,
+    seconds: float | None,
+    search: str,
+    pruning: bool,
+    workers: Workers,
+) -> "Search":
+    given = None if space is None else read_space(space)
+    worker_range(workers)
+    if search not in ("optuna", "random", "grid"):
+        raise UserError(f"--search must be optuna, random or grid, not {search!r}.")
+    if (trials is not None and trials < 1) or (seconds is not None and not seconds > 0):
+        raise UserError("--trials and --time must be above zero.")
+
+    from distgrow.launch.sweeping import Search
+
+    return Search(
+        given,
+        search,
+        pruning,
+        trials or (math.inf if seconds or search == "grid" else TRIALS),
+        seconds or math.inf,
+    )
+
+
+def swept(folder: files.Location, *arguments: Any) -> dict[str, Any]:
+    from distgrow.launch.sweeping import run_sweep
+
+    trials = run_sweep(Sweep(folder), *arguments)
+    best = winner(trials)
+    return {
+        "metric": Sweep(folder).recorded["metric"],
+        "trials": list(map(asdict, trials)),
+        "best": best and asdict(best),
+    }

@@ -1,0 +1,173 @@
+"""A trained reranker: on logged lists, and as the second stage of a recommender."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from distgrow.catalog.team import Team
+from distgrow.config import chosen
+from distgrow.data import preparing, reader
+from distgrow.data.arrays import offsets_of, owners, ranges, runs_within
+from distgrow.data.histories import Histories
+from distgrow.data.prepared import Prepared
+from distgrow.errors import UserError
+from distgrow.messages import logger
+from distgrow.rerank import metrics, ordering
+from distgrow.rerank.earlier import Earlier
+from distgrow.rerank.inputs import Inputs
+from distgrow.rerank.lists import Lists, Named
+from distgrow.rerank.network import Reranker
+from distgrow.rerank.reading import read_lists
+from distgrow.run import checkpoint
+from distgrow.run.folder import RERANKER, Run
+from distgrow.run.lists import StoredLists
+
+if TYPE_CHECKING:
+    from distgrow.recommendation.model import Model
+
+_SCORED = 1 << 16  # candidates at a time
+
+
+def stage_scores(stage: "Model", lists: Lists) -> np.ndarray:
+    """The first stage's score of each candidate, from what its list's user did before the list."""
+    known, most = stage.items.find(lists.item.ids)[lists.item.code], chosen(stage.run.settings.model.history)
+    earlier, scores = lists.earlier, np.empty(len(known), np.float32)
+    if earlier:
+        as_event, as_item = earlier.index.find(lists.item.ids), np.append(stage.items.find(earlier.ids), -1)
+    for some in runs_within(lists.size, _SCORED):
+        rows = lists.start[some, None] + np.minimum(
+            np.arange(lists.size[some].max()), lists.size[some, None] - 1
+        )
+        events = np.empty((len(rows), 0), np.int64)
+        if earlier:
+            events = as_item[
+                earlier.take(np.arange(some.start, some.stop)).latest(most, as_event[lists.item.code[rows]])[
+                    :, ::-1
+                ]
+            ]
+        scores[rows] = stage.scores(
+            Histories.packed(events[events >= 0].astype(np.int32), (events >= 0).sum(1)), known[rows]
+        )
+    return scores
+
+
+class ListModel:
+    """What `distgrow.load` returns for a reranker's run."""
+
+    def __init__(self, run: Run) -> None:
+        run.expect(RERANKER)
+        self.run, self._stored = run, StoredLists(run.data_folder)
+        self.network = Reranker(run.settings, self._stored.vocabulary.tree(1), Team())
+        self.step = checkpoint.load(run, checkpoint.delivered_steps(run), self.network)
+        self.validation = checkpoint.read_state(run).best
+        self.used = bool(self.validation) and ordering.beats_start(self.validation)
+
+    @cached_property
+    def _stage(self) -> "Model | None":
+        from distgrow.recommendation.model import Model
+
+        return Model(self._stored.stage) if self._stored.stage else None
+
+    def _inputs(self, lists: Lists) -> Inputs:
+        if self._stage:
+            lists = replace(lists, score=stage_scores(self._stage, lists))
+        return Inputs(lists, self._stored.vocabulary, self.run.settings)
+
+    def _read(
+        self, source: reader.Log, history: reader.Log, feedback: bool, reading: dict[str, Any]
+    ) -> Lists:
+        table = read_lists(source, feedback, **reading)
+        events: Prepared | None = (
+            self._stored.history if history is None else preparing.prepare(preparing.Request(history))
+        )
+        if history is None and events and "user" not in table.column_names:
+            logger.warning("The lists have no user column, so the users' histories cannot be read.")
+            events = None
+        return Lists.of(table, events, self.run.settings.rerank.positive)
+
+    def warn_if_unused(self) -> None:
+        if not self.used:
+            logger.warning(
+                "The reranker did not beat the starting order on validation, so that order is kept."
+            )
+
+    def apply(self, lists: reader.Log, *, history: reader.Log = None, **reading: Any) -> pa.Table:
+        """A table of `list_id, position, item`. `history` replaces the events that training was given."""
+        read = self._read(lists, history, False, reading)
+        self.warn_if_unused()
+        return read.table(
+            ordering.reorder(self.network, self._inputs(read)) if self.used else read.shown_rows
+        )
+
+    def evaluate(self, lists: reader.Log, *, history: reader.Log = None, **reading: Any) -> dict[str, Any]:
+        """The reranker's own order against the starting one, even where `apply` would not use it."""
+        read = self._read(lists, history, True, reading)
+        if not (judged := len(metrics.groups(read))):
+            raise UserError("No shown item has positive feedback, so no order is better than another.")
+        report = ordering.evaluate(self.network, self._inputs(read))
+        means = {name: figure["mean"] for name, figure in report["reranked"].items()}
+        return {"lists": len(read), "judged": judged, "used": self.used, **means, **report}
+
+    @property
+    def candidates(self) -> int:
+        """How many of a recommender's best it looks at."""
+        return int(self._stored.facts["candidates"])
+
+    def reorder(
+        self,
+        users: pa.Array,
+        histories: Histories,
+        item_ids: pa.Array,
+        found: np.ndarray,
+        scores: np.ndarray,
+        k: int,
+    ) -> np.ndarray:
+        """Places [users, k] in a recommender's lists, best first. It orders no more than its own length."""
+        size, order = (
+            (found[:, : self.candidates] >= 0).sum(1),
+            np.tile(np.arange(found.shape[1]), (len(found), 1)),
+        )
+        if not self.used or not len(some := np.flatnonzero(size > 1)):
+            return order[:, :k]
+        size, shown = size[some], np.minimum(size[some], min(k, chosen(self.run.settings.rerank.length)))
+        if self.run.settings.rerank.operation == "permutation":
+            size = shown
+        user, place = some[owners(size)], ranges(0 * size, size)
+        items, codes = np.unique(found[user, place], return_inverse=True)
+        # Only the events that it can read are renumbered, not the whole catalog.
+        reach = 4 * max(
+            chosen(run.settings.model.history) for run in (self.run, self._stored.stage or self.run)
+        )
+        recent = Histories(
+            histories.item, np.maximum(histories.start, histories.stop - reach), histories.stop
+        )[some]
+        met, events = np.unique(np.append(recent.events(), items), return_inverse=True)
+        earlier = Earlier(
+            Histories.packed(events[: -len(items)], recent.lengths),
+            item_ids.take(met),
+            timed=self._stored.facts["timed"],
+        )
+        context = {
+            "user": Named(
+                np.where(users.is_valid().to_numpy(False)[some], some, -1),
+                users.fill_null(pa.scalar(0).cast(users.type)),
+            )
+        }
+        lists = Lists(
+            pa.array(some),
+            offsets_of(size)[:-1],
+            size,
+            shown,
+            Named(codes, item_ids.take(items)),
+            None,
+            scores[user, place],
+            context,
+            earlier,
+        )
+        rows = ordering.reorder(self.network, self._inputs(lists))
+        rank = order.astype(np.int64) + found.shape[1]
+        rank[user[rows], place[rows]] = lists.positions
+        return np.argsort(rank, axis=1)[:, :k]

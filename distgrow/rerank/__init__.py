@@ -1,0 +1,1 @@
+"""DCDR: reranking short lists by discrete conditional diffusion."""

@@ -1,0 +1,162 @@
+"""Training the reranker on logged lists."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from distgrow.catalog.team import Team
+from distgrow.config import Settings
+from distgrow.data.prepared import Prepared, hash_texts
+from distgrow.messages import logger
+from distgrow.recommendation.model import Model
+from distgrow.recommendation.reranking import stage_scores
+from distgrow.rerank import defaults, metrics, ordering
+from distgrow.rerank.batches import ListBatches
+from distgrow.rerank.inputs import Inputs
+from distgrow.rerank.lists import Lists
+from distgrow.rerank.network import Reranker
+from distgrow.rerank.vocabulary import Vocabulary
+from distgrow.run.folder import RERANKER, Run
+from distgrow.run.lists import StoredLists
+from distgrow.training.defaults import Sizes, filled
+
+_LEAST_INTERVAL = 20  # steps between validations
+
+
+class LoggedLists:
+    """A first `stage` gives the items' starting rows, and the scores and histories that are not given."""
+
+    kind = RERANKER
+    sizes: Sizes | None = None
+
+    def __init__(self, table: pa.Table, history: Prepared | None, stage: Model | None) -> None:
+        self._table, self._given_history, self._stage = table, history, stage
+        self._users, self._scoring = (
+            "user" in table.column_names,
+            stage is not None and "score" not in table.column_names,
+        )
+        self._history = history or (stage.run.data if stage and self._users else None)
+        digest = hashlib.sha256(
+            repr((history and history.fingerprint, stage and (stage.run.fingerprint, stage.step))).encode()
+        )
+        for name in table.column_names:
+            hash_texts(digest, table[name])
+        self.fingerprint = digest.hexdigest()
+
+    def settle(self, changes: Mapping[str, Any], stored: Settings | None) -> Settings:
+        asked = Settings().updated(changes)
+        lists = Lists.of(self._table, self._history, asked.rerank.positive)
+        logger.info(
+            f"Read {len(lists):,} lists of {lists.size.sum():,} candidates, "
+            f"with {', '.join(self._table.column_names)}."
+        )
+        if self._stage and self._scoring:
+            lists = replace(lists, score=stage_scores(self._stage, lists))
+            if self._users and not (lists.earlier and lists.earlier.timed and self._is_earlier(self._stage)):
+                logger.warning(
+                    "If the first stage has learned these lists' own clicks, its scores give them away. "
+                    "Train it on earlier events."
+                )
+        self._lists, self._seed = lists, asked.seed
+        self._training = lists.split(asked.rerank.split, asked.seed)[0]
+        choices = defaults.choose(asked, self._training)
+        return filled(asked, choices if stored is None else {key: stored.flat()[key] for key in choices})
+
+    def _is_earlier(self, stage: Model) -> bool:
+        data = stage.run.data
+        if "time" in data.events.column_names and pa.types.is_temporal(
+            data.time.type
+        ) != pa.types.is_temporal(self._table["time"].type):
+            return False
+        return "time" in data.events.column_names and bool(
+            pc.less_equal(pc.max(data.time), pc.min(self._table["time"])).as_py()
+        )
+
+    def store(self, run: Run) -> None:
+        if (stored := StoredLists(run.data_folder)).manifest.exists():
+            return
+        vocabulary, stage, start, lists = Vocabulary.of(self._training), self._stage, None, self._lists
+        if stage:
+            found = stage.items.find(vocabulary.known["item"])
+            if (found >= 0).any():
+                with torch.no_grad():
+                    vectors = stage.network.embed(found[found >= 0])
+                start = vocabulary.starting_vectors(
+                    vocabulary.known["item"].filter(found >= 0), vectors
+                ).half()
+            logger.info(f"The first stage knows {(found >= 0).sum():,} of the {len(found):,} items.")
+        table = self._table
+        if self._scoring and lists.score is not None and lists.source is not None:
+            table = table.append_column("score", [lists.score[np.argsort(lists.source)]])
+        facts = {
+            "seed": self._seed,
+            "candidates": int(lists.size.max()),
+            "users": self._users,
+            "timed": bool(lists.earlier and lists.earlier.timed),
+        }
+        own_history = self._given_history if self._scoring else self._history
+        stored.save(
+            table, vocabulary, own_history, stage.run if stage and self._scoring else None, start, facts
+        )
+
+    def hand_over(self, run: Run) -> None:
+        del self._lists, self._training, self._table, self._stage
+
+
+@dataclass
+class _Validation:
+    network: Reranker
+    inputs: Inputs
+    interval: int
+
+    def __call__(self) -> dict[str, float]:
+        return ordering.validate(self.network, self.inputs)
+
+
+@dataclass
+class ListCourse:
+    settings: Settings
+    training: Lists
+    held_out: Lists
+    vocabulary: Vocabulary
+    start: Tensor | None = None
+    watched: str = ordering.WATCHED
+
+    @staticmethod
+    def of(run: Run) -> "ListCourse":
+        stored, settings = StoredLists(run.data_folder), run.settings
+        lists = Lists.of(stored.table, stored.history, settings.rerank.positive)
+        training, held_out = lists.split(settings.rerank.split, stored.facts["seed"])
+        return ListCourse(settings, training, held_out, stored.vocabulary, stored.start)
+
+    def prepare(self, team: Team) -> None:
+        """Its table needs no partition."""
+
+    def batches(self) -> ListBatches:
+        return ListBatches(Inputs(self.training, self.vocabulary, self.settings), self.settings)
+
+    def network(self, team: Team) -> Reranker:
+        return Reranker(self.settings, self.vocabulary.tree(len(self.training)), team)
+
+    def initialise(self, network: Reranker) -> None:
+        network.initialise(self.start)
+
+    def validation(self, network: Reranker, steps_per_epoch: int) -> _Validation:
+        inputs = Inputs(self.held_out, self.vocabulary, self.settings)
+        return _Validation(network, inputs, max(steps_per_epoch, _LEAST_INTERVAL))
+
+    def lacks_ending(self) -> bool:
+        return False
+
+    def end(self, team: Team) -> None:
+        """Nothing follows."""
+
+    def score(self, best: dict[str, float]) -> float:
+        return best[metrics.HEADLINE]

@@ -1,0 +1,55 @@
+"""Small ragged lists, and an untrained reranker for them."""
+
+import numpy as np
+import pyarrow as pa
+
+from distgrow.catalog.team import Team
+from distgrow.config import Settings
+from distgrow.data.preparing import Request, prepare
+from distgrow.rerank.defaults import choose
+from distgrow.rerank.inputs import Inputs
+from distgrow.rerank.lists import Lists
+from distgrow.rerank.network import Reranker
+from distgrow.rerank.vocabulary import Vocabulary
+from distgrow.training.defaults import filled
+
+SHAPES = [(1, 1), (2, 2), (1, 3), (3, 3), (3, 6), (5, 5), (4, 7), (6, 6), (2, 5), (4, 4), (5, 7)]  # l_o, l_s
+
+
+def rows(shapes=SHAPES, seed=0, items=30):
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "list": number,
+            "position": place + 1 if place < shown else None,
+            "item": int(item),
+            "feedback": int(rng.random() < 0.4),
+            "user": f"u{number % 5 + seed}",
+            "query": number % 3 + seed,
+            "score": rng.normal(),
+        }
+        for number, (shown, size) in enumerate(shapes)
+        for place, item in enumerate(rng.permutation(items)[:size])
+    ]
+
+
+def log(**columns):
+    return prepare(Request(pa.table(columns)))
+
+
+def history():
+    rng = np.random.default_rng(1)
+    return log(user=[f"u{user}" for user in rng.integers(4, size=60)], item=rng.integers(35, size=60))
+
+
+def lists(table=None):
+    return Lists.of(pa.Table.from_pylist(table or rows()), history())
+
+
+def reranker(training, changes=None, team=None):
+    asked = Settings().updated({"model.dim": 8} | (changes or {}))
+    settings = filled(asked, choose(asked, training))
+    vocabulary = Vocabulary.of(training)
+    network = Reranker(settings, vocabulary.tree(len(training)), team or Team())
+    network.initialise()
+    return network, Inputs(training, vocabulary, settings)
