@@ -82,7 +82,7 @@ def train_trial(
         if sizes and catalog.lacks_catalog(run):
             with claim.claimed(run.catalog, wait=True):  # another trial may be making it
                 if catalog.lacks_catalog(run):
-                    Launch(run, crew, None if catalog.is_small(sizes, settings) else driver)(
+                    Launch(run, crew, None if planning.is_small(sizes, settings) else driver)(
                         "distgrow.training.catalog:partition"
                     )
         state: dict[str, Any] = launch(

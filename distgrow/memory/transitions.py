@@ -16,7 +16,7 @@ from distgrow.data.arrays import offsets_of, ranges
 from distgrow.data.histories import Histories
 from distgrow.memory import counting
 
-PIECE_ROWS = 1 << 19
+PIECE_ROWS = 1 << 18  # up to twice as many stay in one piece, which is the quickest to read
 PASS_EVENTS = 1 << 26  # one pass over the log lists this many, or eight for each row if that is more
 
 
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def counted(tree: Tree, low: int, high: int, training: Histories) -> Iterator[Piece]:
-    edges = [*range(low, high, PIECE_ROWS), high]
+    edges = [*range(low, high, PIECE_ROWS if high - low > 2 * PIECE_ROWS else 2 * PIECE_ROWS), high]
     events = [tree.count[a:b].sum(where=tree.item[a:b] >= 0) for a, b in itertools.pairwise(edges)]
     passes = offsets_of(np.array(events, np.int64))[:-1] // max(PASS_EVENTS, 8 * (high - low))
     for number in np.unique(passes):
@@ -36,8 +36,11 @@ def counted(tree: Tree, low: int, high: int, training: Histories) -> Iterator[Pi
         first = spans[0][0]
         occurrences = counting.Occurrences.of(training, tree.row, first, spans[-1][1])
         for a, b in spans:
-            sizes, entries, late = counting.strongest(occurrences, np.arange(a, b) - first, tree)
-            yield Piece(a, offsets_of(sizes), entries, late)
+            yield _piece(a, *counting.strongest(occurrences, np.arange(a, b) - first, tree))
+
+
+def _piece(low: int, sizes: np.ndarray, entries: np.ndarray, late: np.ndarray) -> Piece:
+    return Piece(low, offsets_of(sizes), entries, late)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from distgrow.run import tensors
 from distgrow.run.folder import Run
 
 _GATE = "gate.safetensors"
-_RESIDENT_BYTES = 256 << 20  # a larger memory is left to the page cache between requests
+_RESIDENT_BYTES = 64 << 20  # a larger memory is left to the page cache between requests
 
 
 def count(run: Run, team: Team) -> dict[str, Any]:
@@ -25,6 +25,7 @@ def count(run: Run, team: Team) -> dict[str, Any]:
         for each in counted(run.tree, low, high, run.split.training(run.data)):
             arrays = {"offsets": each.offsets, "entries": each.entries, "late": each.late}
             written |= tensors.write(tensors.piece(run.memory, each.low, each.low + len(each.late)), arrays)
+            del each, arrays  # before the next is counted
         return written
 
     return tensors.record_of(team.each(write))

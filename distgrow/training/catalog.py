@@ -4,18 +4,8 @@ from torch import Tensor
 
 from distgrow import files
 from distgrow.catalog.team import Team
-from distgrow.config import Settings
 from distgrow.run import checkpoint, tensors
 from distgrow.run.folder import Run
-from distgrow.training.defaults import Sizes
-from distgrow.training.planning import partition_bytes
-
-SMALL_PARTITION = 2 << 30  # bytes
-
-
-def is_small(sizes: Sizes, settings: Settings) -> bool:
-    """Whether the command can make the partition itself, while the workers start."""
-    return partition_bytes(sizes, settings, 1) < SMALL_PARTITION
 
 
 def lacks_catalog(run: Run) -> bool:

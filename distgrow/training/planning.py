@@ -15,12 +15,13 @@ from distgrow.catalog.home import ROOM, row_bytes
 from distgrow.catalog.tree import level_sizes
 from distgrow.config import Settings, chosen
 from distgrow.errors import UserError
-from distgrow.memory.transitions import PASS_EVENTS
+from distgrow.memory.transitions import PASS_EVENTS, PIECE_ROWS
 from distgrow.training.defaults import Sizes
 
 USUAL_EVENTS = 20  # of a user, where the number of users is not given
+SMALL_PARTITION = 2 << 30  # bytes
 _MIB = 1 << 20
-_PROCESS, _RAY_AND_DEEPSPEED = 500 * _MIB, 350 * _MIB
+_PROCESS, _RAY_AND_DEEPSPEED = 520 * _MIB, 200 * _MIB
 _IMBALANCE = 1.03  # the largest shard over the mean
 
 
@@ -55,6 +56,11 @@ def partition_bytes(sizes: Sizes, settings: Settings, workers: int) -> float:
     return 4 * sizes.items + index + max(2 * centres, centres + 12 * sizes.items + 20 * width * lot)
 
 
+def is_small(sizes: Sizes, settings: Settings) -> bool:
+    """Whether the command makes the partition itself, while the workers start."""
+    return partition_bytes(sizes, settings, 1) < SMALL_PARTITION
+
+
 def estimate(sizes: Sizes, settings: Settings, workers: int) -> Plan:
     dim, batch, levels = (
         chosen(settings.model.dim),
@@ -71,16 +77,21 @@ def estimate(sizes: Sizes, settings: Settings, workers: int) -> Plan:
     )
     log = 4 * sizes.events + 16 * sizes.users
     mapped = log + 4 * sizes.items + 17 * rows
-    step = batch / workers * dim * (40 * layers + 30 * len(levels)) + 200 * _MIB
+    step = batch / workers * dim * (40 * layers + 30 * len(levels)) + 100 * _MIB
     resident = 0 if settings.table.place == "disk" else table
     stages = {
-        "partition": base + log + 8 * sizes.users + partition_bytes(sizes, settings, workers),
         "training": base + mapped + 40 * sizes.users + resident + step,
     }
+    if workers == 1 or not is_small(sizes, settings):
+        stages = {
+            "partition": base + log + 8 * sizes.users + partition_bytes(sizes, settings, workers),
+            **stages,
+        }
     if settings.model.memory:
+        piece = 8 * min(7 * sizes.events / workers, 32 * min(rows, 2 * PIECE_ROWS))
         listed = min(sizes.events / workers, max(PASS_EVENTS, 8 * rows))
         stages["transition memory"] = (
-            base + mapped + max(8 * (listed + rows) + 256 * _MIB, resident + 350 * _MIB)
+            base + mapped + max(8 * (listed + rows) + 2 * piece, resident + 150 * _MIB)
         )
     dense = 4 * dim * (levels[0] + dim * (8 * layers + 1 + len(levels)))
     # An input's vector and a user's each travel, and so do their gradients. One cluster spans all workers.

@@ -20,7 +20,7 @@ from distgrow.recommendation.ranking import Ranker
 from distgrow.run import checkpoint, tensors
 from distgrow.run.folder import RECOMMENDER, Run
 from distgrow.scratch import release_memory, reuse_memory
-from distgrow.training import catalog, continuing, defaults, memory
+from distgrow.training import catalog, continuing, defaults, memory, planning
 from distgrow.training.pace import validation_interval
 
 
@@ -64,7 +64,7 @@ class Events:
         if catalog.lacks_catalog(run):
             if self._parent:
                 continuing.inherit(run, self._parent)
-            elif self.sizes and catalog.is_small(self.sizes, run.settings):
+            elif self.sizes and planning.is_small(self.sizes, run.settings):
                 catalog.partition(run, Team())
 
 

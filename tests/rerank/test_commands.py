@@ -39,10 +39,10 @@ def test_from_a_csv_of_lists_to_better_lists(command, tmp_path, monkeypatch):
     )
     assert status == 0 and "It beats the starting order" in out
     report = json.loads(command("rerank", "evaluate", "run", "test.parquet", "--json")[1])
-    assert (
-        report["gain"]["ndcg@3"]["low"] > 0
-        and "starting order" in command("rerank", "evaluate", "run", "test.parquet")[1]
+    assert report["gain"]["ndcg@3"]["mean"] == pytest.approx(
+        report["ndcg@3"] - report["start"]["ndcg@3"]["mean"]
     )
+    assert "starting order" in command("rerank", "evaluate", "run", "test.parquet")[1]
 
     for name, lists in (("one", test), ("two", test.drop(columns="clicked").sample(frac=1, random_state=0))):
         lists.to_csv("new.csv", index=False)
@@ -53,6 +53,10 @@ def test_from_a_csv_of_lists_to_better_lists(command, tmp_path, monkeypatch):
     )
     assert one.equals(two) and list(one) == ["list_id", "position", "item"] and len(one) == 3 * 2000
     assert len(one.merge(test, on=["list_id", "item"]).drop_duplicates(["list_id", "item"])) == len(one)
+    before, after = (
+        World(30).utility(x.item.astype(int).to_numpy().reshape(-1, 3)).mean() for x in (test.dropna(), one)
+    )
+    assert after > 1.15 * before
     for arguments, message in (
         ("evaluate run", "holds a reranker, not a recommender"),
         ("recommend run --all --out top.csv", "holds a reranker"),
