@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.fs
 import pyarrow.parquet
 
@@ -147,6 +148,19 @@ def read(log: Log, wanted: columns.Wanted) -> pa.Table:
         each = [ids.untyped(table[role]) if mixed else table[role] for table in tables]
         whole[role] = pa.chunked_array([chunk for column in each for chunk in column.chunks], each[0].type)
     return pa.table(whole)
+
+
+def without_blank_rows(table: pa.Table) -> pa.Table:
+    """Spreadsheets save an empty row as its separators."""
+    blank = np.ones(len(table), bool)
+    for column in table.columns:
+        if not blank.any():
+            return table
+        text = column.type in (ids.UNTYPED, pa.string())
+        blank &= (
+            pc.equal(pc.binary_length(column), 0).fill_null(True) if text else column.is_null()
+        ).to_numpy()
+    return table.filter(~blank)
 
 
 def read_ids(source: Log, role: str, column: str | None) -> pa.ChunkedArray:

@@ -1,6 +1,8 @@
 """Delimited text: find the header, then let pyarrow read the wanted columns as text."""
 
 import csv
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
@@ -38,30 +40,54 @@ def read_text(
     )
     kept = {str(place): role for role, place in places.items()}
     notes = columns.noted(names if has_header else [f"column {n + 1}" for n in range(len(names))], places)
+    options = (
+        pyarrow.csv.ReadOptions(
+            column_names=[str(place) for place in range(len(names))], skip_rows=start, block_size=LONGEST_LINE
+        ),
+        pyarrow.csv.ConvertOptions(
+            include_columns=list(kept),
+            column_types={
+                name: pa.string() if role == "time" else ids.UNTYPED for name, role in kept.items()
+            },
+        ),
+    )
     with open_file() as stream:
+        for number, block in enumerate(_blocks(stream, delimiter, *options)):
+            table = block.slice(int(has_header and number == 1)).rename_columns(kept)
+            yield table if number else table.replace_schema_metadata(notes)
+
+
+def _blocks(
+    stream: pa.NativeFile, delimiter: str, read: pyarrow.csv.ReadOptions, convert: pyarrow.csv.ConvertOptions
+) -> Iterator[pa.Table]:
+    """An empty table, and then the rows.
+
+    One of pyarrow's threads lets go of the callback, and if Python has begun to exit by then, it aborts.
+    """
+
+    def on_invalid(row: pyarrow.csv.InvalidRow) -> str:
+        return "error" if row.text.strip(_DELIMITERS + " ") else "skip"
+
+    released = threading.Event()
+    weakref.finalize(on_invalid, released.set)
+    try:
         blocks = pyarrow.csv.open_csv(
             pa.TransformInputStream(stream, _Colons()) if delimiter == _COLONS else stream,
-            pyarrow.csv.ReadOptions(
-                column_names=[str(place) for place in range(len(names))],
-                skip_rows=start,
-                block_size=LONGEST_LINE,
-            ),
+            read,
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
                 quote_char=delimiter != _COLONS and '"',
                 newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(_DELIMITERS + " ") else "skip",
+                invalid_row_handler=on_invalid,
             ),
-            pyarrow.csv.ConvertOptions(
-                include_columns=list(kept),
-                column_types={
-                    name: pa.string() if role == "time" else ids.UNTYPED for name, role in kept.items()
-                },
-            ),
+            convert,
         )
-        yield blocks.schema.empty_table().rename_columns(kept).replace_schema_metadata(notes)
-        for number, block in enumerate(blocks):
-            yield pa.table(block).slice(int(has_header and not number)).rename_columns(kept)
+        yield blocks.schema.empty_table()
+        yield from map(pa.table, blocks)
+    finally:
+        blocks = None
+        del on_invalid
+        released.wait(1)
 
 
 class _Colons:

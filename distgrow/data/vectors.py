@@ -22,7 +22,7 @@ def read_vectors(source: reader.Log) -> Described:
     """From a table with an item column, and either a column of lists or a column for each number."""
     names, parts = [], []
     for table in (
-        table
+        reader.without_blank_rows(table)
         for each in reader.sources(source)
         for table in reader.chunks(each, {"item": None, columns.REST: None})
     ):

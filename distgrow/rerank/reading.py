@@ -22,6 +22,7 @@ def read_lists(
     table = reader.read(
         source, {role: usual[role] if name is None else str(name) for role, name in given.items()}
     )
+    table = reader.without_blank_rows(table)
     if "time" in table.column_names:
         table = table.set_column(
             table.column_names.index("time"), "time", times.parse(table["time"], time_format)

@@ -30,7 +30,6 @@ _FREE = (
     "fading.ranking",
 )
 _CHOSEN_ANEW = ("data.split", "data.split_at", "train.batch", "train.epochs", "train.max_steps")
-MOMENT_KEPT = 1.0
 
 
 def inherited(parent: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +73,7 @@ def inherit(run: Run, parent: Run) -> None:
         piece = {name: x[(rows.cummax(0).values - first).clamp_min(0)] for name, x in stored.items()}
         noise = torch.randn(int(fresh.sum()), piece["weight"].shape[1], generator=generator) * INITIAL_SCALE
         piece["weight"][fresh] = noise.to(piece["weight"].dtype)
-        piece["moment"].mul_(~fresh * MOMENT_KEPT)
+        piece["moment"].mul_(~fresh)
         written |= tensors.write(tensors.piece(run.start, low, high), piece)
     written |= tensors.write(run.start / checkpoint.DENSE, tensors.Mapped(folder / checkpoint.DENSE))
     tensors.write(run.tree_file, tree.arrays())
