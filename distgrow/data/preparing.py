@@ -1,5 +1,6 @@
 """From a request to prepared data, and an account of what was read, chosen and dropped."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -66,7 +67,10 @@ def announced(data: Prepared) -> Prepared:
             "No time column was found, so events are taken in file order. --time-column names one."
         )
     elif chosen:
-        first, last = (end.cast("string") for end in pc.min_max(data.time).values())
+        first, last = (
+            re.sub(r"\.0+(?!\d)|(\.\d+?)0+(?!\d)", r"\1", end.cast("string").as_py())
+            for end in pc.min_max(data.time).values()
+        )
         logger.info(
             "Times run from %s to %s%s.", first, last, f", read {notes['dates']}" if "dates" in notes else ""
         )
