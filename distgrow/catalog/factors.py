@@ -125,6 +125,8 @@ class Walk:
 
     def _members(self, which: Array) -> tuple[Array, Array]:
         sizes = self._first[which + 1] - self._first[which]
+        if len(which) and (np.diff(which) == 1).all():
+            return self._in[self._first[which[0]] : self._first[which[-1] + 1]], offsets_of(sizes)
         return self._in[ranges(self._first[which], sizes)], offsets_of(sizes)
 
     def _summed(self, turn: Turn) -> tuple[Route, Array, Tensor | slice, Tensor]:

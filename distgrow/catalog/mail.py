@@ -37,17 +37,18 @@ class Mail:
             message, done = _bytes(outgoing[peer]), 0
             while done < len(message):
                 done += os.pwrite(self._boxes[me, peer][self._turn], message[done:], done)
-            os.write(self._bells[me, peer], b"!")
+            with contextlib.suppress(BrokenPipeError):  # reading will tell
+                os.write(self._bells[me, peer], b"!")
         incoming[me].copy_(outgoing[me])
         for peer in self._peers:
             message = _bytes(incoming[peer])
             bell = select.poll()
             bell.register(self._bells[peer, me], select.POLLIN)
             if not bell.poll(self._timeout * 1000):
-                raise TimeoutError(f"Timed out waiting for worker {peer}.")
+                raise RuntimeError(f"Timed out waiting for worker {peer}.")
             rang = os.read(self._bells[peer, me], 1)
             if not rang or os.preadv(self._boxes[peer, me][self._turn], [message], 0) < len(message):
-                raise ConnectionError(f"Worker {peer} is gone.")
+                raise RuntimeError(f"Worker {peer} is gone.")  # as gloo does; an OSError would blame a file
 
 
 def _bytes(tensor: Tensor) -> memoryview:

@@ -66,7 +66,7 @@ def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
     places = team.each(lambda: f"process {os.getpid()} on {run.host}")
     try:
         result = pkgutil.resolve_name(job.function)(run, team, **job.arguments)
-    except (RuntimeError, OSError) as error:
+    except RuntimeError as error:
         lost_touch = any(
             sign in str(error).lower() for sign in ("timed out", "timeout", "connection", "is gone")
         )
