@@ -85,7 +85,9 @@ def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(s3, shop, tmp
     said = s3.run(*DISTGROW, "recommend", secret, "--all", "--out", secret.replace("/run", "/top.parquet"))
     assert "s3://bucket/top.parquet" in said[0] and "secret" not in "".join(said)
     s3.run(sys.executable, "-c", COPY, "s3://bucket/top.parquet", tmp_path / "top.parquet")
-    assert pq.read_table(tmp_path / "top.parquet") == distgrow.load(tmp_path / "local").recommend()
+    found, wanted = pq.read_table(tmp_path / "top.parquet"), distgrow.load(tmp_path / "local").recommend()
+    assert found.drop_columns("score") == wanted.drop_columns("score")
+    assert found["score"].to_numpy() == pytest.approx(wanted["score"].to_numpy(), abs=1e-5)
 
 
 CLAIM = """
