@@ -53,7 +53,8 @@ def sweeps(results: Results) -> str:
     rows = (
         [
             name, len(_finished(sweep)), f"{sweep['seconds']:.0f} s", f"{_overhead(sweep):.0%}",
-            f"{sweep['trials'][0]['score']:.4f}", f"{best[name]:.4f}", f"{sweep['test']:.4f}",
+            f"{sweep['trials'][0]['score']:.4f}", f"{max(t['score'] for t in _finished(sweep)[1:]):.4f}",
+            f"{sweep['test']:.4f}",
         ]
         for name, sweep in ((name, results[name]) for name in SWEEPS)
     )  # fmt: skip
@@ -73,7 +74,15 @@ def sweeps(results: Results) -> str:
         ),
         Goal("Its overhead", _overhead(results["default"]), "{:.0%}", 0.15, True),
     )
-    header = "Sweep", "Finished trials", "Time", "Overhead", "First trial", "Best trial", "Its test NDCG@10"
+    header = (
+        "Sweep",
+        "Finished trials",
+        "Time",
+        "Overhead",
+        "The defaults",
+        "Best other trial",
+        "Winner on test",
+    )
     return f"{pages.table(header, rows)}\n\n{goal_table(goals)}"
 
 

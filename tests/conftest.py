@@ -17,6 +17,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Processes that share cores, as pytest's own do, crawl if their idle threads spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Ray's workers import the functions that tests hand them.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 

@@ -86,6 +86,9 @@ def train_trial(
                         "distgrow.training.catalog:partition"
                     )
         state: dict[str, Any] = launch(
-            "distgrow.tuning.trial:train", settings.train.timeout, rankings=sweep.space.rankings
+            "distgrow.tuning.trial:train",
+            settings.train.timeout,
+            rankings=sweep.space.rankings,
+            pruning=recorded["pruning"],
         )
     return state

@@ -73,7 +73,7 @@ class Trainee(tune.Trainable):
 
     def _follow(self) -> None:
         events, self._cursor = self._run.journal.read(self._cursor)
-        for event in (event for event in events if event["event"] == "validation"):
+        for event in (event for event in events if event["event"] in ("validation", "glimpse")):
             self._waiting.append({"percent": 100 * event["step"] / event["planned"], "score": event["score"]})
 
     def cleanup(self) -> None:

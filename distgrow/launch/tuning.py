@@ -18,9 +18,7 @@ from distgrow.launch.resources import last_line
 from distgrow.launch.trial import Order, Trainee
 from distgrow.messages import logger
 from distgrow.tuning.search import next_settings
-from distgrow.tuning.sweep import FAILED, FINISHED, PRUNED, RUNNING, Sweep, Trial, winner
-
-FIRST_RUNG, REDUCTION = 10, 3  # a third of the trials pass 10% of their steps, and a third of those 30%
+from distgrow.tuning.sweep import FAILED, FINISHED, PRUNED, REDUCTION, RUNGS, RUNNING, Sweep, Trial, winner
 
 
 class _Trials(Searcher):
@@ -128,7 +126,7 @@ class _Failures(tune.Callback):
 class _Asha(ASHAScheduler):
     def __init__(self, earlier: list[Trial]) -> None:
         super().__init__(
-            "percent", "score", "max", max_t=101, grace_period=FIRST_RUNG, reduction_factor=REDUCTION
+            "percent", "score", "max", max_t=101, grace_period=RUNGS[0], reduction_factor=REDUCTION
         )
         for trial in (trial for trial in earlier if trial.status != RUNNING):
             stand_in: Any = SimpleNamespace(trial_id=trial.number, config={"number": trial.number})

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -43,18 +43,23 @@ def finished_state(run: Run) -> dict[str, Any] | None:
 
 
 def train(
-    run: Run, team: Team, course: Course | None = None, trained: Callable[[], None] | None = None
+    run: Run,
+    team: Team,
+    course: Course | None = None,
+    trained: Callable[[], None] | None = None,
+    glimpses: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Train, or go on training, until the end or a request to stop. Returns the state reached.
 
-    `trained` is called once the network has finished, before the course ends.
+    `trained` is called once the network has finished, before the course ends. At the `glimpses`, in percent
+    of the steps, a validation score is reported that decides nothing.
     """
     course = course or course_of(run)
     course.prepare(team)
     release_memory()
     reuse_memory()
     loop = _Loop(run, team, course)
-    state, usage = loop.go(), loop.usage
+    state, usage = loop.go(glimpses), loop.usage
     del loop.network.table.shard, loop  # DeepSpeed may hold on to the network
     if state["finished"] and trained:
         trained()
@@ -104,7 +109,7 @@ class _Loop:
     def warn(self, text: str) -> None:
         self.report("warning", text=text)
 
-    def go(self) -> dict[str, Any]:
+    def go(self, glimpses: Sequence[int]) -> dict[str, Any]:
         state, stopping, team = self.state, False, self.team
         pids, hosts = zip(*team.each(lambda: (os.getpid(), self.run.host)), strict=True)
         self.report(
@@ -116,9 +121,14 @@ class _Loop:
             pids=pids,
             hosts=hosts,
         )
+        looks = {-(-state.planned * percent // 100) for percent in glimpses}
         while state.step < self.pace.end and not stopping:
             validation = min(self.pace.end, (state.step // self.interval + 1) * self.interval)
-            stopping, overdue = self.advance(min(REPORT_STEPS, validation - state.step))
+            pause = min([validation, *(look for look in looks if look > state.step)])
+            stopping, overdue = self.advance(min(REPORT_STEPS, pause - state.step))
+            if state.step in looks - {validation}:
+                self.check_weights()
+                self.validate("glimpse")
             if state.step == validation or stopping or overdue:
                 self.check_weights()
                 if state.step == validation:
@@ -187,12 +197,13 @@ class _Loop:
             "Lower train.lr or train.table_lr, and train into a new folder."
         )
 
-    def validate(self) -> None:
+    def validate(self, event: str = "validation") -> None:
         began = time.perf_counter()
         figures = self.validation()
-        self.pace.validated(figures, self.course.watched)
+        if event == "validation":
+            self.pace.validated(figures, self.course.watched)
         self.report(
-            "validation",
+            event,
             step=self.state.step,
             planned=self.state.planned,
             metrics=figures,

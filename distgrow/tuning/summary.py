@@ -44,9 +44,7 @@ def _progress(trials: list[Trial], metric: str) -> Figure:
         curves.plot(
             *zip(*trial.curve, strict=True), marker=".", color=colour, zorder=3 if trial is best else 2
         )
-    curves.set(
-        xlabel="percent of a trial's steps", title="Networks: the winner in orange, those ended early in grey"
-    )
+    curves.set(xlabel="percent of a trial's steps", title="Networks (orange: the winner; grey: pruned)")
     return figure
 
 

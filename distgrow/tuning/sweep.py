@@ -11,6 +11,7 @@ from distgrow.files import Location
 from distgrow.tuning.space import Space
 
 RUNNING, FINISHED, PRUNED, FAILED, OUT_OF_TIME = "running", "finished", "pruned", "failed", "out of time"
+REDUCTION, RUNGS = 3, (10, 30)  # one trial in three passes each of these percentages of its steps
 
 
 @dataclass

@@ -9,16 +9,16 @@ from distgrow.run.loading import load_network
 from distgrow.training import loop
 from distgrow.training.course import course_of
 from distgrow.training.retrieval import Validation
+from distgrow.tuning.sweep import RUNGS
 
 
-def train(run: Run, team: Team, rankings: list[dict[str, Any]]) -> dict[str, Any]:
+def train(run: Run, team: Team, rankings: list[dict[str, Any]], pruning: bool) -> dict[str, Any]:
     """The state reached; once finished, with the whole model's `score` and the chosen `ranking`."""
     found: dict[str, Any] = {"ranking": {}}
     choosing = rankings and run.settings.model.head == "ratio"
     course = course_of(run)
-    state = loop.train(
-        run, team, course, (lambda: found.update(_choose(run, team, rankings))) if choosing else None
-    )
+    trained = (lambda: found.update(_choose(run, team, rankings))) if choosing else None
+    state = loop.train(run, team, course, trained, RUNGS if pruning else ())
     if state["finished"]:
         best = state["best"] | ({"ndcg@10": found["score"]} if choosing else {})
         found["score"] = team.first(lambda: course.score(best))

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -37,9 +38,11 @@ def minio():
 
 @pytest.fixture(scope="session")
 def unbroken(shop, tmp_path_factory):
-    """What two workers reach when nothing goes wrong."""
-    path = tmp_path_factory.mktemp("unbroken") / "run"
-    subprocess.run(
-        [*DISTGROW, "train", shop, "--out", path, "--workers=2", *LONG], env=ONE_THREAD, check=True
-    )
+    """What two workers reach when nothing goes wrong. Pytest's processes share one."""
+    own = tmp_path_factory.getbasetemp()
+    path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "unbroken"
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        command = [*DISTGROW, "train", shop, "--out", path, "--workers=2", *LONG]
+        subprocess.run(command, env=ONE_THREAD, check=True)  # which does nothing to a finished run
     return path

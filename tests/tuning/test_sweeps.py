@@ -52,6 +52,7 @@ def test_a_killed_sweep_resumes_prunes_survives_a_failure_and_leaves_an_ordinary
     assert [trial.settings["train.lr"] for trial in trials] == [0.004, 1e30, 0.008, 0.002, 0.006, 1e-7]
     assert (trials[0].status, trials[1].status, trials[5].status) == ("finished", "failed", "pruned")
     assert "NaN" in trials[1].error and trials[5].curve[-1][0] < 50
+    assert {10, 30} <= {int(percent) for percent, _ in trials[0].curve}
     assert [row["status"] for row in csv.DictReader((sweep.path / "trials.csv").open())] == [
         t.status for t in trials
     ]
