@@ -41,7 +41,7 @@ class Trainee(tune.Trainable):
 
         logger.setLevel("WARNING")
         self._run = Run(self._order.sweep.run_folder(config["number"]), shared=self._order.sweep.shared)
-        self._cursor, self._began = self._run.journal.end(), time.monotonic()
+        self._cursor, self._began = 0, time.monotonic()  # a resumed trial reports its earlier scores again
         self._waiting: list[dict[str, float]] = []
         self._deadline, self._stopping = self._began + config["seconds"], False
         self._run.terminated = lambda: self._stopping
