@@ -50,6 +50,11 @@ class ModelSettings:
     cluster_input: float | None = setting(None, "Weight of an item's top cluster in its input.", kind=float)
     memory: bool = setting(True, "Add the transition memory, if validation agrees.", may_change=True)
 
+    @property
+    def partition_width(self) -> int:
+        """Of the vectors that k-means clusters and that the table's rows start from."""
+        return max(64, chosen(self.dim))
+
 
 @dataclass(frozen=True)
 class FadingSettings:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distgrow import files
 from distgrow.config import Settings, asked_for
@@ -12,9 +12,6 @@ from distgrow.data.reader import Log
 from distgrow.errors import UserError
 from distgrow.files import Named
 from distgrow.launch.connection import cluster_address, ray_driver
-
-if TYPE_CHECKING:
-    pass
 
 
 def read(log: Log, out: files.Location, reading: dict[str, Any]) -> prepared.Prepared:

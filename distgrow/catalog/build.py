@@ -24,10 +24,6 @@ from distgrow.data.histories import Histories
 from distgrow.fading.weights import has_negative
 
 
-def width_of(settings: Settings) -> int:
-    return max(64, chosen(settings.model.dim))
-
-
 def build_catalog(
     training: Histories,
     items: int,
@@ -42,7 +38,7 @@ def build_catalog(
     """
     counts = event_counts(training, items, team)
     builder = _Builder(
-        Walk(training, counts, width_of(settings), settings.seed, team), counts, settings, team
+        Walk(training, counts, settings.model.partition_width, settings.seed, team), counts, settings, team
     )
     parts = builder.go(keep, described)
     del builder
@@ -55,7 +51,7 @@ def build_catalog(
 class _Builder:
     def __init__(self, walk: Walk, counts: np.ndarray, settings: Settings, team: Team) -> None:
         self.walk, self.counts, self.settings, self.team = walk, counts, settings, team
-        self.lot, self.gpu = LOT_NUMBERS // width_of(settings), settings.train.device != "cpu"
+        self.lot, self.gpu = LOT_NUMBERS // settings.model.partition_width, settings.train.device != "cpu"
         self.negative = settings.model.head == "ratio" and has_negative(settings.fading)
         self.blend: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda items, vectors: vectors
         self.levels = level_sizes(chosen(settings.fading.rank))
@@ -69,7 +65,7 @@ class _Builder:
         """Of each item. A lot takes every n-th item, so each is a fair sample and can be balanced alone."""
         items, tops = len(self.counts), self.levels[0]
         lots, top = min(-(-items // self.lot), items // tops), np.zeros(items, np.uint8)
-        centroids = np.zeros((tops, width_of(self.settings)), np.float32)
+        centroids = np.zeros((tops, self.settings.model.partition_width), np.float32)
         for number, members, vectors in self.walk.lots(
             self.walk.items % lots, lots, lambda n: np.arange(n, items, lots)
         ):
@@ -105,7 +101,10 @@ class _Builder:
         team, top = self.team, self.top_clusters(described)
         sizes, clusters = self.ordered(top)
         first_row = offsets_of(sizes + clusters[:, 1:].sum(1) + self.negative * clusters[:, -1])
-        lots, means = runs_within(sizes, self.lot), torch.zeros(len(sizes), width_of(self.settings))
+        lots, means = (
+            runs_within(sizes, self.lot),
+            torch.zeros(len(sizes), self.settings.model.partition_width),
+        )
         lot_of = owners(np.array([lot.stop - lot.start for lot in lots])).astype(np.uint8)[top]
         parts: dict[str, list[np.ndarray]] = {field.name: [] for field in fields(Tree)}
         for number, members, vectors in self.walk.lots(

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from distgrow.data import ids
-from distgrow.data.text import LONGEST_LINE
+from distgrow.data.text import LONGEST_LINE, TOO_LONG
 from distgrow.errors import UserError
 
 _DECIMAL = pa.decimal128(38, 18)
@@ -58,7 +58,7 @@ def parse(block: bytes, names: dict[str, str]) -> pa.Table:
             )
             return pa.table({role: table[name] for role, name in names.items()})
     except pa.ArrowInvalid as error:
-        if "straddl" in str(error):
+        if TOO_LONG in str(error):
             raise
     rows = _objects(block)  # numbers among text, or beyond 63 bits: every value as it is written
     return pa.table(

@@ -22,7 +22,7 @@ import pyarrow.parquet
 from distgrow import files
 from distgrow.data import columns, ids, json_lines
 from distgrow.data.arrays import runs_within, stretches
-from distgrow.data.text import LONGEST_LINE, read_text
+from distgrow.data.text import LONGEST_LINE, TOO_LONG, read_text
 from distgrow.errors import UserError
 from distgrow.remote import Remote
 
@@ -32,7 +32,6 @@ CHUNK = 1 << 21  # rows
 _JSON_BYTES = 64 << 20
 _PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_TOO_LONG = "straddl"  # in pyarrow's words
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _reading(name: object) -> Iterator[None]:
     except (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile) as error:
         long = f"a line is longer than {LONGEST_LINE >> 20} MiB, or a quote is left open"
         raise UserError(
-            f"Cannot read {name}: {long if _TOO_LONG in str(error) else str(error)[:500]}"
+            f"Cannot read {name}: {long if TOO_LONG in str(error) else str(error)[:500]}"
         ) from error
 
 
@@ -217,7 +216,7 @@ def _from_json(stream: pa.NativeFile, source: Source, wanted: columns.Wanted) ->
         places: dict[str, int] = {}
         while block := lines.read(_JSON_BYTES):
             if len(rest := lines.readline(LONGEST_LINE)) == LONGEST_LINE:
-                raise pa.ArrowInvalid(_TOO_LONG)
+                raise pa.ArrowInvalid(TOO_LONG)
             if (block := block + rest).isspace():
                 continue
             if not places:

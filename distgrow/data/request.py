@@ -13,7 +13,7 @@ from distgrow.errors import UserError
 
 Column = str | int | None  # a name, or a position from 1
 # Why a row is to be filtered out, in its column `reason`; 0 keeps it.
-REASONS = LOW_RATING, OTHER_TYPE = 1, 2
+LOW_RATING, OTHER_TYPE = 1, 2
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from distgrow.data import columns, ids
 from distgrow.errors import UserError
 
 LONGEST_LINE = 8 << 20  # bytes
+TOO_LONG = "straddl"  # in pyarrow's message about a longer one
 _COLONS = "\x1f"  # stands for `::`
 _DELIMITERS = ",\t;|" + _COLONS
 _HEADER_LINES = 20

@@ -38,9 +38,7 @@ def stage_scores(stage: "Model", lists: Lists) -> np.ndarray:
     if earlier:
         as_event, as_item = earlier.index.find(lists.item.ids), np.append(stage.items.find(earlier.ids), -1)
     for some in runs_within(lists.size, _SCORED):
-        rows = lists.start[some, None] + np.minimum(
-            np.arange(lists.size[some].max()), lists.size[some, None] - 1
-        )
+        rows = lists.padded_rows(some)
         events = np.empty((len(rows), 0), np.int64)
         if earlier:
             events = as_item[

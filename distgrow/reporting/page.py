@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from distgrow.data.arrays import largest
+from distgrow.data.arrays import containing, largest
 from distgrow.data.split import cases
 from distgrow.recommendation.model import Model
 from distgrow.run.checkpoint import read_state
@@ -62,7 +62,7 @@ def _samples(model: Model) -> list[dict[str, Any]]:
     places = np.sort(np.random.default_rng(0).choice(test, min(_USERS, len(test)), replace=False))
     (histories, targets), name = cases(data, places), lambda items: data.item_ids.take(items).to_pylist()
     lists = model.rank(model.ranker(None, None), histories, min(_SHOWN, len(data.items)), None)[0]
-    users = data.user_ids.take(np.searchsorted(data.offsets, places, side="right") - 1).to_pylist()
+    users = data.user_ids.take(containing(data.offsets, places)).to_pylist()
     return [
         {
             "user": user,

@@ -44,7 +44,7 @@ class Inputs:
 
     def padded(self, which: np.ndarray) -> Padded:
         lists, size = self.lists, self.lists.size[which]
-        source = lists.start[which, None] + np.minimum(np.arange(size.max()), size[:, None] - 1)
+        source = lists.padded_rows(which)
         history = np.empty((len(which), 0), np.int64)
         if self._earlier:
             events = self._earlier.take(which).latest(self._most, self._as_event[lists.item.code[source]])

@@ -134,6 +134,11 @@ class Lists:
         """The position, from 0, of each entry of an order."""
         return ranges(0 * self.start, self.shown)
 
+    def padded_rows(self, which: np.ndarray | slice) -> np.ndarray:
+        """[lists, candidates] the rows of some lists; padding repeats the last."""
+        size = self.size[which]
+        return self.start[which, None] + np.minimum(np.arange(size.max()), size[:, None] - 1)
+
     def split(self, how: str, seed: int) -> tuple[Lists, Lists]:
         """Lists to train on and to validate with: `random` ones, or the `last`."""
         if len(self) < 2:

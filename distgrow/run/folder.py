@@ -63,7 +63,7 @@ class Run:
             return self.path
         model, fading = self.settings.model, self.settings.fading
         negative = model.head == "ratio" and has_negative(fading)
-        parts = max(64, chosen(model.dim)), fading.rank, fading.partition, int(negative), self.settings.seed
+        parts = model.partition_width, fading.rank, fading.partition, int(negative), self.settings.seed
         return self.shared / "-".join(map(str, ("catalog", *parts)))
 
     @property

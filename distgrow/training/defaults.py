@@ -82,13 +82,16 @@ def resolve(
     if continued:  # the network has little to learn, so few passes do, however few the new events are
         passes = max(1, CONTINUED_STEPS * choices["train.batch"] / sizes.targets)
         choices["train.epochs"] = float(min(round(passes), MOST_CONTINUED_EPOCHS))
-    return filled(settings, choices if stored is None else {key: stored.flat()[key] for key in choices})
+    return filled(settings, choices, stored)
 
 
 def for_sizes(settings: Settings, sizes: Sizes) -> Settings:
     return filled(settings, choose(settings, sizes))
 
 
-def filled(settings: Settings, choices: dict[str, Any]) -> Settings:
+def filled(settings: Settings, choices: dict[str, Any], stored: Settings | None = None) -> Settings:
+    """What is `auto` takes its choice, or in a resumed run the `stored` value."""
+    if stored is not None:
+        choices = {key: value for key, value in stored.flat().items() if key in choices}
     given = settings.flat()
     return settings.updated({key: value for key, value in choices.items() if given[key] in (None, "auto")})

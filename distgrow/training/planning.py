@@ -47,7 +47,7 @@ class Plan:
 
 
 def partition_bytes(sizes: Sizes, settings: Settings, workers: int) -> float:
-    width, levels = max(64, chosen(settings.model.dim)), level_sizes(chosen(settings.fading.rank))
+    width, levels = settings.model.partition_width, level_sizes(chosen(settings.fading.rank))
     windows = sizes.events / factors.WINDOW + sizes.users / 2
     kept = min(1, factors.most_windows(sizes.items) / windows) / workers
     index = 4 * kept * sizes.events + 20 * min(sizes.items, kept * sizes.events)
@@ -107,7 +107,11 @@ def estimate(sizes: Sizes, settings: Settings, workers: int) -> Plan:
         round(table + step + (16 + 16 * len(levels)) * sizes.items * (workers == 1) + 1024 * _MIB),
         round(per_target),
         round(per_target * batch / workers + 2 * dense * (workers - 1) / workers),
-        round(all_rows * (3 * table / rows + 2 * max(64, dim) + 37) + 12 * sizes.events + neighbours),
+        round(
+            all_rows * (3 * table / rows + 2 * settings.model.partition_width + 37)
+            + 12 * sizes.events
+            + neighbours
+        ),
     )
 
 

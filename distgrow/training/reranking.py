@@ -66,8 +66,7 @@ class LoggedLists:
                 )
         self._lists, self._seed = lists, asked.seed
         self._training = lists.split(asked.rerank.split, asked.seed)[0]
-        choices = defaults.choose(asked, self._training)
-        return filled(asked, choices if stored is None else {key: stored.flat()[key] for key in choices})
+        return filled(asked, defaults.choose(asked, self._training), stored)
 
     def _is_earlier(self, stage: Model) -> bool:
         data = stage.run.data

@@ -24,9 +24,9 @@ def _within(values: Values, value: Any) -> bool:
     return bool(value in values if isinstance(values, list) else values["low"] <= value <= values["high"])
 
 
-def study_of(space: Mapping[str, Values], trials: list[Trial], sampler: Any = None) -> optuna.Study:
+def study_of(space: Mapping[str, Values], trials: list[Trial]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study, states = optuna.create_study(direction="maximize", sampler=sampler), optuna.trial.TrialState
+    study, states = optuna.create_study(direction="maximize"), optuna.trial.TrialState
     for trial in trials:
         # A trial that was pruned ranks by how far it came, behind those that finished. A failure comes last.
         state = {
