@@ -20,10 +20,14 @@ def setting(
     choices: tuple[str, ...] = (),
     least: float = 0,
     most: float = math.inf,
+    limit: int | None = None,
     may_change: bool = False,
 ) -> Any:
-    """Declare a setting. `may_change` marks those that can differ when a run is resumed."""
-    rules = {"kind": kind or type(default), "choices": choices, "least": least, "most": most}
+    """Declare a setting. `may_change` marks those that can differ when a run is resumed.
+
+    A value above the `limit` would work, but keep a step from ending. A stored run that has one still opens.
+    """
+    rules = {"kind": kind or type(default), "choices": choices, "least": least, "most": most, "limit": limit}
     return field(default=default, metadata={"about": about, "may_change": may_change, **rules})
 
 
@@ -39,10 +43,12 @@ class DataSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     head: str = setting("consistent", "How items are scored.", choices=("consistent", "ratio"))
-    dim: int | None = setting(None, "Width of the embeddings and the encoder.", kind=int, least=2)
-    layers: int | None = setting(None, "Transformer blocks.", kind=int, least=1)
+    dim: int | None = setting(None, "Width of the embeddings and the encoder.", kind=int, least=2, limit=2048)
+    layers: int | None = setting(None, "Transformer blocks.", kind=int, least=1, limit=64)
     heads: int = setting(1, "Attention heads.", least=1)
-    history: int | None = setting(None, "Events that the encoder looks back on.", kind=int, least=1)
+    history: int | None = setting(
+        None, "Events that the encoder looks back on.", kind=int, least=1, limit=4096
+    )
     dropout: float | None = setting(None, "Dropout rate.", kind=float, most=0.95)
     convolution: int | None = setting(
         None, "Earlier events that are mixed into each input.", kind=int, most=8
@@ -76,7 +82,7 @@ class FadingSettings:
     curriculum: int = setting(0, "Steps over which training spreads from the late times to all.")
     non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
     guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")
-    steps: int = setting(20, "Steps of the growing chain.", least=1)
+    steps: int = setting(20, "Steps of the growing chain.", least=1, limit=1000)
     ranking: str = setting(
         "expected",
         "Rank by the chain's expected result, or by one random path.",
@@ -109,13 +115,19 @@ class RerankSettings:
     steps: int | None = setting(
         None, "Steps of the forward process, and most steps of the search.", kind=int, least=1, most=20
     )
-    beam: int = setting(4, "K: the lists that the search keeps at each step.", least=1, may_change=True)
-    lessons: int = setting(4, "Swaps of each training list that the evaluator scores for the denoiser.")
+    beam: int = setting(
+        4, "K: the lists that the search keeps at each step.", least=1, limit=1024, may_change=True
+    )
+    lessons: int = setting(
+        4, "Swaps of each training list that the evaluator scores for the denoiser.", limit=256
+    )
     positive: float | None = setting(
         None, "The least feedback that counts as positive; auto is any above 0.", kind=float
     )
     split: str = setting("random", "Which lists are held out to validate.", choices=("random", "last"))
-    length: int | None = setting(None, "Positions that have an embedding of their own.", kind=int, least=1)
+    length: int | None = setting(
+        None, "Positions that have an embedding of their own.", kind=int, least=1, limit=100_000
+    )
     use_rank: bool | None = setting(None, "Whether an item's starting position is an input.", kind=bool)
     use_history: bool | None = setting(None, "Whether the users' earlier events are an input.", kind=bool)
     use_score: bool | None = setting(None, "Whether the first stage's score is an input.", kind=bool)
@@ -248,8 +260,17 @@ def read_yaml(path: files.Named) -> dict[str, Any]:
 def asked_for(config: files.Named | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:
     """The dotted settings of a file, and others that override them, checked."""
     changes = (read_settings(config) if config else {}) | dict(flatten(settings or {}))
+    check_limits(changes)
     Settings().updated(changes)
     return changes
+
+
+def check_limits(changes: Mapping[str, Any]) -> None:
+    for key, given in changes.items():
+        value = parse(key, given)
+        limit = DECLARED[key].metadata["limit"]
+        if limit is not None and value is not None and value > limit:
+            raise UserError(f"{key} may be at most {limit:,}, not {value:,}.")
 
 
 def chosen(value: Any) -> Any:
@@ -265,6 +286,7 @@ def reference() -> str:
     for key, declared in DECLARED.items():
         rules, default = declared.metadata, "auto" if declared.default is None else declared.default
         choices = f" One of {', '.join(rules['choices'])}." if rules["choices"] else ""
+        limit = f" At most {rules['limit']:,}." if rules["limit"] else ""
         resuming = " May change on resuming." if rules["may_change"] else ""
-        lines.append(f"| `{key}` | {default} | {rules['about']}{choices}{resuming} |")
+        lines.append(f"| `{key}` | {default} | {rules['about']}{choices}{limit}{resuming} |")
     return "\n".join(lines)

@@ -12,18 +12,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-from rich.table import Table
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.summary import scalar
 
-from distgrow import files
+from distgrow import files, guest
 from distgrow.messages import logger
 from distgrow.run.folder import Run
 from distgrow.run.journal import Journal
 from distgrow.training.planning import amount
+
+with guest.keeping_random_state():
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+    from rich.table import Table
 
 _SHOWN = {"hr@10": "HR@10", "ndcg@3": "NDCG@3", "start_ndcg@3": "starting order", "ndcg@10": "NDCG@10"}
 _PLAIN_SECONDS = 10  # between progress lines where there is no terminal

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
+import glob
 import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -14,8 +17,9 @@ from urllib.parse import unquote, urlsplit
 
 from distgrow.errors import Damaged, UserError
 from distgrow.remote import Remote
+from distgrow.scratch import nameless_file, path_of
 
-FORMAT = 3
+FORMAT = 4
 UNFINISHED = ".unfinished"
 Location = Path | Remote
 Named = str | os.PathLike[str] | Remote  # as a user gives it
@@ -30,9 +34,26 @@ def locate(name: Named) -> Location:
     return Remote(text) if "://" in text else Path(text).expanduser()
 
 
-def fetched(location: Location) -> AbstractContextManager[Path]:
-    """A local path to open or map within the block. A map outlives the block."""
-    return location.fetched() if isinstance(location, Remote) else nullcontext(location)
+def absolute(location: Location) -> Location:
+    """Workers, and a caller that goes on, have working folders of their own."""
+    return location.absolute() if isinstance(location, Path) else location
+
+
+def fetched(location: Location, private: bool = False) -> AbstractContextManager[Path]:
+    """A local path to open or map within the block. A map outlives the block.
+
+    A `private` one is of a copy, so that nothing that is done to the file later shows in the map.
+    """
+    if isinstance(location, Remote):
+        return location.fetched()
+    return _copied(location) if private else nullcontext(location)
+
+
+@contextmanager
+def _copied(path: Path) -> Iterator[Path]:
+    with nameless_file(path.stat().st_size) as copy:
+        shutil.copyfile(path, path_of(copy))
+        yield path_of(copy)
 
 
 def beside(location: Location, name: str) -> Location:
@@ -73,13 +94,19 @@ def holds_only(folder: Location, *names: str) -> bool:
     return folder.is_dir() and all(e.name in names or e.name.endswith(UNFINISHED) for e in entries(folder))
 
 
-def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
 
 
 @contextmanager
@@ -91,26 +118,58 @@ def atomic(location: Location) -> Iterator[Path]:
                 yield Path(scratch, "draft")
                 location.upload(Path(scratch, "draft"))
             return
-        location = location.absolute()
-        location.parent.mkdir(parents=True, exist_ok=True)
-        draft = location.with_name(f".{location.name}{UNFINISHED}")
-        remove(draft)
-        try:
+        target = Path(os.path.realpath(location))  # a link stays, and what it leads to is replaced
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _draft_folder(target) as folder:
+            draft = folder / "draft"
             yield draft
+            _copy_access(target, draft)
             for written in [*draft.glob("*"), draft]:
                 flush(written)
-            draft.replace(location)
-            flush(location.parent)
-        finally:
-            remove(draft)
+            draft.replace(target)
+            flush(target.parent)
     except OSError as error:
         raise UserError(f"Cannot write {location}: {error}") from error
+
+
+@contextmanager
+def _draft_folder(target: Path) -> Iterator[Path]:
+    """Each writer has its own, and holds a lock on it. One that nobody holds was left by a crash."""
+    start = f".{target.name[:100]}."
+    for left in target.parent.glob(f"{glob.escape(start)}draft-*{UNFINISHED}"):
+        with suppress(OSError), _opened(left) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(left)
+    token = uuid.uuid4().hex[:12]
+    folder = target.with_name(f"{start}{token}{UNFINISHED}")
+    folder.mkdir(0o700 if target.exists() else 0o777)  # the file that it replaces may be private
+    with _opened(folder) as descriptor:
+        try:
+            with suppress(OSError):  # without locks, nobody removes it either
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            folder = folder.rename(target.with_name(f"{start}draft-{token}{UNFINISHED}"))
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copy_access(target: Path, draft: Path) -> None:
+    """What replaces a file gets its mode, and its owner and group where that is allowed."""
+    if not target.exists():
+        return
+    if not (target.is_file() or target.is_dir()):
+        raise OSError("it is no ordinary file")
+    status = target.stat()
+    for owner in (-1, status.st_uid):
+        with suppress(OSError):
+            os.chown(draft, owner, status.st_gid)
+    shutil.copymode(target, draft)
 
 
 def remove(location: Location) -> None:
     if isinstance(location, Remote):
         location.remove()
-    elif location.is_dir():
+    elif location.is_dir() and not location.is_symlink():
         shutil.rmtree(location)
     else:
         location.unlink(missing_ok=True)
@@ -132,6 +191,12 @@ def copy(source: Location, target: Location) -> None:
 def write_json(location: Location, content: dict[str, Any]) -> None:
     with atomic(location) as draft:
         draft.write_text(json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
+
+
+def format_of(location: Location) -> int:
+    """Of a JSON file that `read_json` accepts."""
+    read_json(location)
+    return int(json.loads(location.read_bytes())["format"])
 
 
 def read_json(location: Location) -> dict[str, Any]:

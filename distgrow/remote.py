@@ -14,17 +14,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.fs
 import tenacity
 
 from distgrow.errors import UserError
+from distgrow.scratch import path_of
+from distgrow.uris import Uri, redacted, without_secrets
 
 T = TypeVar("T")
 _BLOCK = 16 << 20
-_PASSING = "NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|SERVICE_UNAVAILABLE|UNKNOWN|UNAVAILABLE|curlCode"
+_PASSING = (
+    "NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|UNKNOWN|UNAVAILABLE|curlCode"
+    "|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED"  # GCS takes one write a second to an object
+)
+_REWRITES = 5  # that one reading of an object outlasts
 
 
 def _patiently(call: Callable[..., T], *arguments: Any) -> T:
@@ -38,20 +43,15 @@ def _patiently(call: Callable[..., T], *arguments: Any) -> T:
     return retrying(call, *arguments)
 
 
-def without_secrets(uri: str) -> str:
-    """A URI may carry credentials before its bucket, and options after its path."""
-    scheme, _, rest = uri.partition("://")
-    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
-
-
 @functools.cache
-def _opened(uri: str) -> tuple[pyarrow.fs.FileSystem, PurePosixPath]:
-    escaped = quote(uri, safe="%/:?&=@+,;[]")  # people write keys with spaces and accents as they are
+def _opened(root: str, process: int) -> tuple[pyarrow.fs.FileSystem, PurePosixPath]:
+    """A fork must not share its parent's connections."""
+    if (uri := Uri.of(root)) is None:
+        raise UserError("A URI starts with its scheme, such as s3://.")
     try:
-        filesystem, path = pyarrow.fs.FileSystem.from_uri(escaped)
+        filesystem, path = pyarrow.fs.FileSystem.from_uri(uri.escaped)
     except (OSError, pa.ArrowException) as error:
-        shown = without_secrets(uri)
-        raise UserError(f"Cannot open {shown}: {str(error).replace(escaped, shown)}") from None
+        raise UserError(f"Cannot open {uri.shown}: {redacted(str(error), [root])}") from None
     return filesystem, PurePosixPath(path)
 
 
@@ -70,15 +70,19 @@ class Remote:
 
     @property
     def filesystem(self) -> pyarrow.fs.FileSystem:
-        return _opened(self.root)[0]
+        return _opened(self.root, os.getpid())[0]
 
     @property
     def key(self) -> str:
-        return str(_opened(self.root)[1] / self.below)
+        return str(_opened(self.root, os.getpid())[1] / self.below)
 
     @property
     def name(self) -> str:
         return PurePosixPath(self.key).name
+
+    @property
+    def _is_gcs(self) -> bool:
+        return bool(self.filesystem.type_name == "gcs")
 
     def _info(self) -> pyarrow.fs.FileInfo:
         return _patiently(self.filesystem.get_file_info, self.key)
@@ -93,8 +97,11 @@ class Remote:
         return bool(self._info().type == pyarrow.fs.FileType.Directory)
 
     def iterdir(self) -> Iterator[Remote]:
-        inside = pyarrow.fs.FileSelector(self.key, allow_not_found=True)
-        return (self / entry.base_name for entry in _patiently(self.filesystem.get_file_info, inside))
+        """GCS lists a folder only through the objects below it."""
+        inside = pyarrow.fs.FileSelector(self.key, allow_not_found=True, recursive=self._is_gcs)
+        entries = _patiently(self.filesystem.get_file_info, inside)
+        below = (PurePosixPath(entry.path).relative_to(self.key).parts for entry in entries)
+        return (self / name for name in dict.fromkeys(parts[0] for parts in below if parts))
 
     def glob(self, pattern: str) -> Iterator[Remote]:
         return (entry for entry in self.iterdir() if fnmatch.fnmatch(entry.name, pattern))
@@ -108,6 +115,12 @@ class Remote:
                 file.seek(start)
                 return bytes(file.read(size))
 
+        # GCS pins a reading to one version of the object, which is gone if it is rewritten just then.
+        for _ in range(_REWRITES if self._is_gcs else 0):
+            with suppress(FileNotFoundError):
+                return _patiently(read)
+            if not self.exists():
+                break
         return _patiently(read)
 
     def write_bytes(self, content: bytes) -> None:
@@ -130,8 +143,14 @@ class Remote:
         _patiently(copy, str(source), self.key)
 
     def remove(self) -> None:
+        is_folder = self.is_dir()
+        if is_folder and self._is_gcs:  # there pyarrow deletes only a folder that has a marker object
+            for entry in self.iterdir():
+                entry.remove()
+            is_folder = self.is_dir()
         with suppress(FileNotFoundError):
-            _patiently(self.filesystem.delete_dir if self.is_dir() else self.filesystem.delete_file, self.key)
+            if is_folder or self.exists():
+                _patiently(self.filesystem.delete_dir if is_folder else self.filesystem.delete_file, self.key)
 
     @contextmanager
     def fetched(self) -> Iterator[Path]:
@@ -160,4 +179,4 @@ class Remote:
             finally:
                 shared.unlink(missing_ok=True)
                 fcntl.flock(copy, fcntl.LOCK_UN)
-            yield Path(f"/dev/fd/{copy.fileno()}")
+            yield path_of(copy)

@@ -8,14 +8,17 @@ import platform
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
+from distgrow import process
 from distgrow.errors import UserError
 
 IN_MEMORY = 256 << 20  # bytes
+_TRIM_THRESHOLD = -1  # as `mallopt` numbers them
+_MMAP_THRESHOLD = -3
 
 
 def mapped_array(length: int, kind: Any, reserved: bool = False) -> np.ndarray:
@@ -36,13 +39,28 @@ def large_array(length: int, kind: Any) -> np.ndarray:
     return (mapped_array if length * np.dtype(kind).itemsize > IN_MEMORY else np.zeros)(length, kind)
 
 
+def nameless_file(size: int) -> IO[bytes]:
+    """In memory if `size` bytes are few, so that no folder need be writable."""
+    if size <= IN_MEMORY and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("distgrow"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def path_of(file: IO[bytes]) -> Path:
+    """For a library that opens files by name."""
+    file.flush()
+    return Path(f"/dev/fd/{file.fileno()}")
+
+
 def _keep_freed(together: int, each: int) -> None:
     """How many freed bytes glibc holds on to, and the largest block among them."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, together)
-        libc.mallopt(mmap_threshold, each)
-        libc.malloc_trim(together)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if process.owned:  # it cannot be undone
+        libc.mallopt(_TRIM_THRESHOLD, together)
+        libc.mallopt(_MMAP_THRESHOLD, each)
+    libc.malloc_trim(together)
 
 
 def reuse_memory() -> None:

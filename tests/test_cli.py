@@ -51,6 +51,7 @@ def test_from_a_csv_to_recommendations_in_its_own_ids(command, shop, tmp_path, m
         ("train {shop} --out new --set train.epoch=1", "Did you mean 'train.epochs'?"),
         ("train {shop} --out new --set dim=8", "Did you mean 'model.dim'?"),
         ("train {shop} --out new --set model.dim=big", "model.dim must be a whole number"),
+        ("train {shop} --out new --set model.history=1000000", "model.history may be at most 4,096"),
         ("train {shop} --out new --set model.head=best", "one of consistent, ratio"),
         ("train {shop} --out new --set fading.rank=301", "only 300 items"),
         ("train {shop} --out new --set seed", "KEY=VALUE"),

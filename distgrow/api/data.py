@@ -2,43 +2,66 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from distgrow import files
+from distgrow.api import outputs
 from distgrow.config import Settings, asked_for
-from distgrow.data import prepared, preparing, reader
-from distgrow.data.reader import Log
+from distgrow.data import account, prepared, preparing, sources
+from distgrow.data.preparing import Request, Workshop
+from distgrow.data.sources import Log
 from distgrow.errors import UserError
 from distgrow.files import Named
+from distgrow.guest import entry_point
 from distgrow.launch.connection import cluster_address, ray_driver
+from distgrow.remote import Remote
+from distgrow.run import claim
 
 
-def read(log: Log, out: files.Location, reading: dict[str, Any]) -> prepared.Prepared:
-    request, workshop = preparing.Request(log, **reading), preparing.Workshop(files.scratch_near(out))
-    return preparing.announced(preparing.prepare(request, workshop))
+def folder_for(request: Request, out: Named) -> files.Location:
+    return outputs.checked(out, [*request.logs.values(), request.item_vectors])
 
 
+def keeps_duplicates(folder: files.Location) -> bool:
+    """A run or a sweep that began before format 4 resumes on the events that it began with."""
+    for data in (folder / "data", folder / "shared" / "data"):
+        for manifest in (data / "prepared.json", data / "lists.json"):
+            if manifest.is_file():
+                return files.format_of(manifest) < 4
+    return False
+
+
+def read(request: Request, out: files.Location) -> prepared.Prepared:
+    data = preparing.prepare(request, Workshop(files.scratch_near(out)), keeps_duplicates(out))
+    account.announce(data)
+    return data
+
+
+@entry_point
 def prepare(log: Log, out: Named, *, address: str | None = None, **reading: Any) -> dict[str, Any]:
     """Read a log once, for many runs, and return its counts.
 
     `reading` takes the command's other flags, such as `user_column`, `min_rating` and `item_vectors`.
     """
-    folder, request = files.locate(out), preparing.Request(log, **reading)
-    if not (prepared.is_prepared(folder) or files.holds_only(folder, *prepared.FILES)):
+    request = Request(log, **reading)
+    folder = folder_for(request, out)
+    if not (prepared.is_prepared(folder) or files.holds_only(folder, *prepared.FILES, claim.CLAIMS)):
         raise UserError(f"{folder} exists and is not prepared data. Choose another --out.")
-    stored = all(reader.is_named(part) for each in request.logs.values() for part in reader.parts(each))
-    if (address := cluster_address(address)) is None or not stored:
-        return preparing.keep(
-            preparing.prepare(request, preparing.Workshop(files.scratch_near(folder))), folder
-        )
-    notes = Path(tempfile.mkdtemp(prefix="distgrow-"), "prepare.log")
-    with ray_driver(address, notes) as driver:
-        summary: dict[str, Any] = driver.call("distgrow.launch.preparing:prepare", request, folder)
+    stored = all(sources.is_named(part) for each in request.logs.values() for part in sources.parts(each))
+    # A local folder appears whole. In a bucket, two commands would mix their objects.
+    with claim.claimed(folder) if isinstance(folder, Remote) else nullcontext():
+        if (address := cluster_address(address)) is None or not stored:
+            return preparing.keep(preparing.prepare(request, Workshop(files.scratch_near(folder))), folder)
+        notes = Path(tempfile.mkdtemp(prefix="distgrow-"), "prepare.log")
+        with ray_driver(address, notes) as driver:
+            summary: dict[str, Any] = driver.call("distgrow.launch.preparing:prepare", request, folder)
     files.remove(notes.parent)
     return summary
 
 
+@entry_point
 def plan(
     data: Named | None = None,
     settings: Mapping[str, Any] | None = None,

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from distgrow import files
+from distgrow.api import outputs
+from distgrow.api.data import keeps_duplicates
 from distgrow.api.tuning import checked_search, swept
 from distgrow.api.using import load_recommender, load_reranker
 from distgrow.config import asked_for
-from distgrow.data import preparing
-from distgrow.data.reader import Log
+from distgrow.data.sources import Log
 from distgrow.files import Named
+from distgrow.guest import entry_point
 from distgrow.launch.job import Workers, worker_range
-from distgrow.rerank.reading import read_lists
+from distgrow.rerank.reading import read_history, read_lists
 from distgrow.tuning.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -19,21 +21,24 @@ if TYPE_CHECKING:
     from distgrow.training.course import Material
 
 
-def _material(lists: Log, history: Log, from_run: Named | None, reading: dict[str, Any]) -> "Material":
+def _material(
+    lists: Log,
+    history: Log,
+    from_run: Named | None,
+    unfinished: bool,
+    folder: files.Location,
+    reading: dict[str, Any],
+) -> "Material":
     table = read_lists(lists, True, **reading)
-    events = (
-        None
-        if history is None
-        else preparing.announced(
-            preparing.prepare(preparing.Request(history, time_format=reading.get("time_format")))
-        )
-    )
+    events = None if history is None else read_history(history, reading, keeps_duplicates(folder))
 
     from distgrow.training.reranking import LoggedLists
 
-    return LoggedLists(table, events, None if from_run is None else load_recommender(from_run))
+    stage = None if from_run is None else load_recommender(from_run, None, unfinished, private=False)
+    return LoggedLists(table, events, stage)
 
 
+@entry_point
 def train_reranker(
     lists: Log, out: Named, settings: Mapping[str, Any] | None = None, **options: Any
 ) -> "ListModel":
@@ -42,6 +47,7 @@ def train_reranker(
     return load_reranker(out)
 
 
+@entry_point
 def fit_reranker(
     lists: Log,
     out: Named,
@@ -52,6 +58,7 @@ def fit_reranker(
     config: Named | None = None,
     workers: Workers = None,
     address: str | None = None,
+    unfinished: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """Returns where training ended.
@@ -61,13 +68,15 @@ def fit_reranker(
     """
     changes = asked_for(config, settings)
     worker_range(workers)
-    material = _material(lists, history, from_run, reading)
+    folder = outputs.checked(out, [lists, history])
+    material = _material(lists, history, from_run, unfinished, folder, reading)
 
     from distgrow.launch.training import fit_run
 
-    return fit_run(files.locate(out), material, changes, workers, address)
+    return fit_run(folder, material, changes, workers, address)
 
 
+@entry_point
 def tune_reranker(
     lists: Log,
     out: Named,
@@ -84,13 +93,14 @@ def tune_reranker(
     config: Named | None = None,
     workers: Workers = None,
     address: str | None = None,
+    unfinished: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """As `tune`. The winner is evaluated on the lists of `test`, if there are any."""
-    changes, folder = asked_for(config, settings), files.locate(out)
-    how, tested = (
-        checked_search(space, trials, seconds, search, pruning, workers),
-        test is not None and read_lists(test, True, **reading),
-    )
-    found = swept(folder, _material(lists, history, from_run, reading), None, changes, how, workers, address)
+    changes = asked_for(config, settings)
+    folder = outputs.checked(out, [lists, history, test])
+    how = checked_search(space, trials, seconds, search, pruning, workers)
+    tested = None if test is None else read_lists(test, True, **reading)
+    material = _material(lists, history, from_run, unfinished, folder, reading)
+    found = swept(folder, material, None, changes, how, workers, address)
     return found | {"test": load_reranker(Sweep(folder).best).evaluate(tested) if test is not None else None}

@@ -6,13 +6,15 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from distgrow import files
-from distgrow.api.data import read
-from distgrow.api.using import evaluate
+from distgrow.api.data import folder_for, read
+from distgrow.api.using import evaluate, opened, stored_report
 from distgrow.config import asked_for
-from distgrow.data import reader
-from distgrow.data.reader import Log
+from distgrow.data import sources
+from distgrow.data.preparing import Request
+from distgrow.data.sources import Log
 from distgrow.errors import UserError
 from distgrow.files import Named
+from distgrow.guest import entry_point
 from distgrow.launch.job import Workers, worker_range
 from distgrow.tuning.space import read_space
 from distgrow.tuning.sweep import Sweep, winner
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 TRIALS = 16  # of a sweep that is given no budget
 
 
+@entry_point
 def tune(
     log: Log,
     out: Named,
@@ -37,6 +40,7 @@ def tune(
     config: Named | None = None,
     workers: Workers = None,
     address: str | None = None,
+    unfinished: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """Sweep settings, or resume the sweep in `out`. Returns its `trials`, the `best`, and that one's `test`.
@@ -44,21 +48,21 @@ def tune(
     `space` is `"paper"`, a YAML file or its content. `workers` is for each trial. `log` may be a trained
     run, whose weights the first trial then takes. The rest is as for `train`.
     """
-    changes, folder = asked_for(config, settings), files.locate(out)
+    changes = asked_for(config, settings)
+    request = Request(log, **reading)
+    folder = folder_for(request, out)
     how = checked_search(space, trials, seconds, search, pruning, workers)
 
-    from distgrow.run.folder import Run
+    from distgrow.run.folder import RECOMMENDER, Run
     from distgrow.training.retrieval import Events
 
-    runs = [Run(files.locate(part)) for part in reader.parts(log) if reader.is_named(part)]
-    trained = runs[0] if len(runs) == 1 and runs[0].manifest.is_file() else None
-    events = Events(trained.data if trained else read(log, folder, reading))
-    found, best = swept(folder, events, trained, changes, how, workers, address), Run(Sweep(folder).best)
-    tested = (
-        files.read_json(best.metrics)
-        if best.metrics.exists()
-        else evaluate(best.path, workers=workers or 1, address=address)
-    )
+    runs = [Run(files.locate(part)) for part in sources.parts(log) if sources.is_named(part)]
+    is_run = len(runs) == 1 and runs[0].manifest.is_file()
+    trained = opened(runs[0].path, RECOMMENDER, unfinished) if is_run else None
+    events = Events(trained.data if trained else read(request, folder))
+    found = swept(folder, events, trained, changes, how, workers, address)
+    best = Run(Sweep(folder).best)
+    tested = stored_report(best) or evaluate(best.path, workers=workers or 1, address=address)
     return found | {"test": tested}
 
 

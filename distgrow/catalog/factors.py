@@ -17,8 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distgrow.catalog.kernels.compiling import parallel_kernel
 from distgrow.catalog.kernels.lanes import prefetch_row
-from distgrow.catalog.kernels.vectors import KERNEL, Array, threads
+from distgrow.catalog.kernels.vectors import Array
 from distgrow.catalog.route import Route
 from distgrow.catalog.team import Team
 from distgrow.data import noise
@@ -121,7 +122,7 @@ class Walk:
         return np.ascontiguousarray(noise.mix(keys, self._seed).view(np.int8)[:, : self._width] | 1)
 
     def _spread(self, which: Array, vectors: Array, centres: Array) -> None:
-        _scatter(vectors, *self._members(which), centres, threads())
+        _scatter(vectors, *self._members(which), centres, torch.get_num_threads())
 
     def _members(self, which: Array) -> tuple[Array, Array]:
         sizes = self._first[which + 1] - self._first[which]
@@ -136,7 +137,7 @@ class Walk:
             Route(self._team, owner, self.items[which, None]),
             torch.empty(len(which), self._width, dtype=self._sum),
         )
-        _gather(self._centres, *self._members(which), sums.numpy(), threads())
+        _gather(self._centres, *self._members(which), sums.numpy(), torch.get_num_threads())
         if self._team.size == 1:
             return route, route.keys[:, 0], slice(None), sums
         items, places = map(torch.from_numpy, np.unique(route.keys[:, 0], return_inverse=True))
@@ -183,7 +184,7 @@ class Walk:
             yield number, wanted, vectors
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _gather(centres: Array, windows: Array, first: Array, sums: Array, parts: int) -> None:
     for part in numba.prange(parts):
         for n in range(len(sums) * np.int64(part) // parts, len(sums) * (np.int64(part) + 1) // parts):
@@ -197,7 +198,7 @@ def _gather(centres: Array, windows: Array, first: Array, sums: Array, parts: in
                     total[column] += centre[column]
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _scatter(vectors: Array, windows: Array, first: Array, centres: Array, parts: int) -> None:
     for part in numba.prange(parts):  # each thread writes its own windows
         low, high = len(centres) * np.int64(part) // parts, len(centres) * (np.int64(part) + 1) // parts

@@ -1,10 +1,12 @@
 """Balanced, nested k-means over the catalog, with FAISS."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import faiss
 import numpy as np
 
+from distgrow import guest
 from distgrow.data.arrays import distinct, offsets_of
 
 SLACK = 2.0  # a cluster closes at this multiple of the mean mass
@@ -14,6 +16,17 @@ _GPU_ITEMS = 100_000  # setting up a GPU index takes longer than a smaller k-mea
 def mass_of(counts: np.ndarray) -> np.ndarray:
     """Balancing this minimises the expected size of a target's cluster: popular items get small ones."""
     return np.sqrt(counts + 1.0)
+
+
+@contextmanager
+def _safe_threads() -> Iterator[None]:
+    """FAISS has an OpenMP pool of its own, whose threads a fork lacks."""
+    before = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1 if guest.is_forked() else before)
+    try:
+        yield
+    finally:
+        faiss.omp_set_num_threads(before)
 
 
 def partition(
@@ -42,6 +55,7 @@ def apportion(total: int, mass: np.ndarray, most: np.ndarray) -> np.ndarray:
     return shares
 
 
+@_safe_threads()
 def centroids_of(vectors: np.ndarray, mass: np.ndarray, clusters: int, seed: int, gpu: bool) -> np.ndarray:
     kmeans = faiss.Kmeans(
         vectors.shape[1],
@@ -57,6 +71,7 @@ def centroids_of(vectors: np.ndarray, mass: np.ndarray, clusters: int, seed: int
     return np.asarray(kmeans.centroids)
 
 
+@_safe_threads()
 def assign(vectors: np.ndarray, mass: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     """Items go to their nearest open centroid, the closest first. Those turned away try again.
 

@@ -6,8 +6,9 @@ import shlex
 from typing import Any
 
 from distgrow.errors import UserError
+from distgrow.uris import without_secrets
 
-COLUMNS = ("user_column", "item_column", "time_column", "time_format")
+COLUMNS = ("user_column", "item_column", "time_column", "time_format", "separator")
 _FILTERS = (
     "rating_column",
     "min_rating",
@@ -17,11 +18,11 @@ _FILTERS = (
     "min_user_events",
     "min_item_events",
 )
-_READING = ("valid", "test", "item_vectors", *COLUMNS, *_FILTERS)
+_READING = ("valid", "test", "item_vectors", "vector_column", *COLUMNS, *_FILTERS)
 _SWEEP = ("space", "trials", "seconds", "search", "pruning")
 LIST_ROLES = ("list", "position", "item", "feedback", "user", "query", "score", "time")
-_LISTS = ("history", "time_format", *(f"{role}_column" for role in LIST_ROLES))
-_TRAINING = ("config", "workers", "address", *_READING)
+_LISTS = ("history", "time_format", "separator", *(f"{role}_column" for role in LIST_ROLES))
+_TRAINING = ("config", "workers", "address", "unfinished", *_READING)
 
 
 def _changes(args: argparse.Namespace) -> dict[str, Any]:
@@ -40,9 +41,7 @@ def _options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def _shown(name: str) -> str:
     """For the next command, without the credentials that a URI may hold."""
-    from distgrow.remote import without_secrets
-
-    return shlex.quote(without_secrets(name) if "://" in name else name)
+    return shlex.quote(without_secrets(name))
 
 
 def demo(args: argparse.Namespace) -> None:
@@ -78,7 +77,7 @@ def _print_training(state: dict[str, Any], unit: str, metrics: set[str]) -> None
 def evaluate(args: argparse.Namespace) -> None:
     from distgrow import api, console
 
-    report = api.evaluate(args.run, workers=args.workers, address=args.address)
+    report = api.evaluate(args.run, **_options(args, "workers", "address", "unfinished"))
     if args.json:
         print(json.dumps(report))
     else:
@@ -100,47 +99,51 @@ def recommend(args: argparse.Namespace) -> None:
         "rerank",
         "workers",
         "address",
+        "unfinished",
         *COLUMNS,
     )
     print(f"Wrote {api.recommend(args.run, args.out, **options):,} recommendations to {_shown(args.out)}.")
 
 
 def similar(args: argparse.Namespace) -> None:
-    from distgrow import api, files
-    from distgrow.recommendation.writer import write
+    from distgrow import api
+    from distgrow.recommendation.writer import check_name, write
 
-    tables = api.using.load_recommender(args.run).stream_similar(
-        args.items, args.k, item_column=args.item_column
-    )
-    print(f"Wrote {write(tables, files.locate(args.out)):,} similar items to {_shown(args.out)}.")
+    out = api.outputs.checked(args.out, [args.items])
+    check_name(out)
+    model = api.using.load_recommender(args.run, None, args.unfinished, private=False)
+    tables = model.stream_similar(args.items, args.k, **_options(args, "item_column", "separator"))
+    print(f"Wrote {write(tables, out):,} similar items to {_shown(args.out)}.")
 
 
 def export(args: argparse.Namespace) -> None:
-    from distgrow import api, files
+    from distgrow import api
     from distgrow.recommendation.writer import write
 
-    wanted = {role: name for role, name in (("item", args.items), ("user", args.users)) if name}
-    if not wanted or not all(
-        files.locate(name).name.lower().endswith(".parquet") for name in wanted.values()
-    ):
+    names = {"item": args.items, "user": args.users}
+    wanted = {role: api.outputs.checked(name) for role, name in names.items() if name}
+    if not wanted or not all(out.name.lower().endswith(".parquet") for out in wanted.values()):
         raise UserError("Give --items, --users or both, each with a file whose name ends in .parquet.")
-    model = api.using.load_recommender(args.run)
-    for role, name in wanted.items():
-        rows = write(model.stream_vectors(role), files.locate(name))
-        print(f"Wrote {rows:,} {role} vectors to {_shown(name)}.")
+    if len(wanted) == 2 and api.outputs.same(*wanted.values()):
+        raise UserError("--items and --users name the same file, so one would be lost. Give each its own.")
+    model = api.using.load_recommender(args.run, None, args.unfinished, private=False)
+    for role, out in wanted.items():
+        rows = write(model.stream_vectors(role), out)
+        print(f"Wrote {rows:,} {role} vectors to {_shown(names[role])}.")
 
 
 def serve(args: argparse.Namespace) -> None:
     from distgrow.api.using import load_recommender
     from distgrow.serving import app
 
-    app.serve(load_recommender(args.run, args.rerank), args.host, args.port, args.queue or app.MOST_WAITING)
+    model = load_recommender(args.run, args.rerank, args.unfinished)
+    app.serve(model, args.host, args.port, args.queue or app.MOST_WAITING)
 
 
 def report(args: argparse.Namespace) -> None:
     from distgrow import api
 
-    api.report(args.runs, args.out)
+    api.report(args.runs, args.out, unfinished=args.unfinished)
     print(f"Wrote {_shown(args.out)}.")
 
 
@@ -149,7 +152,7 @@ def tune(args: argparse.Namespace) -> None:
 
     options = _options(args, *_SWEEP, *_TRAINING)
     console.print_sweep(api.tune(args.log, args.out, _changes(args), **options))
-    best = _shown(args.out.partition("?")[0].rstrip("/") + "/best")
+    best = _shown(without_secrets(args.out).rstrip("/") + "/best")
     print(f"Next: distgrow recommend {best} --all --out recommendations.parquet")
 
 
@@ -172,7 +175,7 @@ def rerank_train(args: argparse.Namespace) -> None:
     from distgrow import api
     from distgrow.rerank.ordering import beats_start
 
-    options = _options(args, "from_run", "config", "workers", "address", *_LISTS)
+    options = _options(args, "from_run", "unfinished", "config", "workers", "address", *_LISTS)
     state = api.fit_reranker(args.lists, args.out, _changes(args), **options)
     _print_training(state, "lists", {"ndcg@3"})
     start = f"the starting order on validation data, whose NDCG@3 is {state['best']['start_ndcg@3']:.4f}"
@@ -187,21 +190,24 @@ def rerank_train(args: argparse.Namespace) -> None:
 def rerank_tune(args: argparse.Namespace) -> None:
     from distgrow import api, console
 
-    options = _options(args, "test", "from_run", "config", "workers", "address", *_SWEEP, *_LISTS)
+    options = _options(
+        args, "test", "from_run", "unfinished", "config", "workers", "address", *_SWEEP, *_LISTS
+    )
     console.print_sweep(api.tune_reranker(args.lists, args.out, _changes(args), **options))
 
 
 def rerank_evaluate(args: argparse.Namespace) -> None:
     from distgrow import api, console
 
-    found = api.using.load_reranker(args.run).evaluate(args.lists, **_options(args, *_LISTS))
+    found = api.using.load_reranker(args.run, args.unfinished).evaluate(args.lists, **_options(args, *_LISTS))
     print(json.dumps(found)) if args.json else console.print_list_report(found)
 
 
 def rerank_apply(args: argparse.Namespace) -> None:
-    from distgrow import api, files
+    from distgrow import api
     from distgrow.recommendation.writer import check_name, write
 
-    check_name(out := files.locate(args.out))
-    table = api.using.load_reranker(args.run).apply(args.lists, **_options(args, *_LISTS))
+    out = api.outputs.checked(args.out, [args.lists, args.history])
+    check_name(out)
+    table = api.using.load_reranker(args.run, args.unfinished).apply(args.lists, **_options(args, *_LISTS))
     print(f"Wrote {write(iter([table]), out):,} rows to {out}.")

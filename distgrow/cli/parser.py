@@ -43,6 +43,15 @@ def _columns(command: Parser, roles: tuple[str, ...] = ("user", "item", "time"))
     for role in roles:
         command.add_argument(f"--{role}-column", metavar="NAME", help="or a position, from 1")
     command.add_argument("--time-format", metavar="FORM", help="day-first, month-first or a strptime pattern")
+    _separator(command)
+
+
+def _separator(command: Parser) -> None:
+    command.add_argument("--separator", metavar="TEXT", help="of a text file, if it is not found")
+
+
+def _unfinished(command: Parser) -> None:
+    command.add_argument("--unfinished", action="store_true", help="take a run whose training has not ended")
 
 
 def _filters(command: Parser) -> None:
@@ -51,9 +60,11 @@ def _filters(command: Parser) -> None:
     group.add_argument("--event-types", metavar="A,B", help="keep events of these types")
     for role in ("rating", "event"):
         group.add_argument(f"--{role}-column", metavar="NAME", help="where its name is not a usual one")
-    group.add_argument("--drop-repeats", action="store_true", help="keep a user's first event of each item")
+    group.add_argument(
+        "--drop-repeats", action="store_const", const=True, help="keep a user's first event of each item"
+    )
     for role in ("user", "item"):
-        group.add_argument(f"--min-{role}-events", type=_count, default=1, metavar="N")
+        group.add_argument(f"--min-{role}-events", type=_count, metavar="N")
 
 
 def _log(command: Parser) -> None:
@@ -65,12 +76,14 @@ def _log(command: Parser) -> None:
     command.add_argument(
         "--item-vectors", metavar="FILE", help="vectors that describe items, such as text embeddings"
     )
+    command.add_argument("--vector-column", metavar="NAME", help="if that file has several columns of lists")
     _columns(command)
     _filters(command)
 
 
 def _run(command: Parser) -> None:
     command.add_argument("run", metavar="RUN", help="a run folder")
+    _unfinished(command)
 
 
 def _settings(command: Parser) -> None:
@@ -143,6 +156,7 @@ def _parent(command: Parser) -> None:
     command.add_argument(
         "--from", dest="from_run", metavar="RUN", help="go on from this run's model and events"
     )
+    _unfinished(command)
 
 
 def _alike(command: Parser) -> None:
@@ -150,6 +164,7 @@ def _alike(command: Parser) -> None:
     which.add_argument("--all", action="store_true", help="every item")
     which.add_argument("--items", metavar="FILE", help="these items")
     command.add_argument("--item-column", metavar="NAME", help="or a position, from 1")
+    _separator(command)
 
 
 def _exports(command: Parser) -> None:
@@ -168,6 +183,7 @@ def _server(command: Parser) -> None:
 def _page(command: Parser) -> None:
     command.add_argument("runs", nargs="+", metavar="RUN")
     command.add_argument("--out", default="report.html", metavar="FILE", help="default: report.html")
+    _unfinished(command)
 
 
 def _sweep(command: Parser) -> None:
@@ -202,6 +218,7 @@ def _stage(command: Parser) -> None:
     command.add_argument(
         "--from", dest="from_run", metavar="RUN", help="a recommender, for its item vectors and scores"
     )
+    _unfinished(command)
 
 
 def _tested(command: Parser) -> None:
@@ -241,7 +258,7 @@ def parser() -> Parser:
         (commands.export, "Write the items' or the users' vectors as Parquet.", _run, _exports),
         (commands.serve, "Answer requests for recommendations over HTTP.", _run, _server, _second_stage),
         (commands.report, "Write one HTML page about one or more runs.", _page),
-        (commands.tune, "Sweep settings, or resume a sweep.", _log, _sweep, _settings, _split),
+        (commands.tune, "Sweep settings, or resume a sweep.", _log, _sweep, _settings, _split, _unfinished),
         (
             commands.plan,
             "Tell each worker's memory and traffic, before anything runs.",

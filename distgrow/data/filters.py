@@ -7,11 +7,17 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data import shelf
+from distgrow.data import duplicates, shelf
 from distgrow.data.arrays import STRETCH, owners, runs_within, stretches
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import LOW_RATING, OTHER_TYPE, Request
+from distgrow.data.request import LOW_RATING, OTHER_TYPE, Filters
 from distgrow.errors import UserError
+
+# Why events are filtered out.
+OF_OTHER_TYPES = "of other types"
+RATED_TOO_LOW = "rated too low"
+REPEATS = "repeats"
+RARE = "of rare users or items"
 
 
 def by_users(data: Prepared) -> Iterator[tuple[slice, slice, np.ndarray]]:
@@ -21,47 +27,85 @@ def by_users(data: Prepared) -> Iterator[tuple[slice, slice, np.ndarray]]:
         yield users, slice(data.offsets[users.start], data.offsets[users.stop]), owners(lengths[users])
 
 
-def filtered(data: Prepared, request: Request, folder: Path | None) -> Prepared:
-    """In this order: the rating and the event type, repeats, and then the minimum counts until both hold."""
-    least = max(request.min_user_events, request.min_item_events)
-    if not ("reason" in data.events.column_names or request.drop_repeats or least > 1):
+def filtered(data: Prepared, filters: Filters, folder: Path | None) -> Prepared:
+    """In this order: the event type and the rating, repeats, and then the minimum counts until both hold.
+
+    Events that a parent run has learned always stay.
+    """
+    least = max(filters.min_user_events, filters.min_item_events)
+    if not ("reason" in data.events.column_names or filters.drop_repeats or least > 1):
         return data
-    keep, dropped = np.ones(len(data.item), bool), dict[str, int]()
+    keep = np.ones(len(data.item), bool)
+    dropped: dict[str, int] = {}
 
     def count(why: str) -> None:
+        if data.new is not None:
+            keep[~data.new] = True
         dropped[why] = len(keep) - int(np.count_nonzero(keep)) - sum(dropped.values())
 
-    for asked, reason, why in (
-        (request.types, OTHER_TYPE, "of other types"),
-        (request.min_rating is not None, LOW_RATING, "rated too low"),
-    ):
-        if asked:
-            keep &= data.events["reason"].to_numpy() != reason
-            count(why)
-    if request.drop_repeats:
-        for _, events, user in by_users(data):
-            left = np.flatnonzero(keep[events])
-            first = np.unique(user[left].astype(np.int64) << 32 | data.item[events][left], return_index=True)[
-                1
-            ]
-            keep[events] = False
-            keep[events][left[first]] = True
-        count("repeats")
-    while least > 1:
-        before, (of_users, of_items) = np.count_nonzero(keep), _counts(data, keep)
-        for users, events, user in by_users(data):
-            keep[events] &= (of_users[users] >= request.min_user_events)[user]
-            keep[events] &= of_items[data.item[events]] >= request.min_item_events
-        if np.count_nonzero(keep) == before:
-            count("of rare users or items")
-            break
+    if "reason" in data.events.column_names:
+        for asked, reason, why in (
+            (filters.event_types, OTHER_TYPE, OF_OTHER_TYPES),
+            (filters.min_rating is not None, LOW_RATING, RATED_TOO_LOW),
+        ):
+            if asked:
+                keep &= data.events["reason"].to_numpy() != reason
+                count(why)
+        data = replace(data, events=data.events.drop_columns("reason"))
+    if filters.drop_repeats:
+        _drop_repeats(data, keep)
+        count(REPEATS)
+    rare = None
+    if least > 1:
+        passed = keep.copy()
+        _drop_rare(data, keep, filters)
+        count(RARE)
+        rare = subset(_bare(data), passed & ~keep, folder) if dropped[RARE] else None
     if not keep.any():
         raise UserError(
             f"The filters leave no events: {', '.join(f'{n:,} are {why}' for why, n in dropped.items())}."
         )
-    events = data.events.select([name for name in data.events.column_names if name != "reason"])
-    notes = data.notes | {"read": data.counts(), "filtered": dropped}
-    return subset(replace(data, events=events, notes=notes), keep, folder)
+    notes = {"read": data.counts()} | data.notes | {"filtered": data.notes.get("filtered", {}) | dropped}
+    return subset(replace(data, notes=notes, rare=rare or data.rare), keep, folder)
+
+
+def _bare(data: Prepared) -> Prepared:
+    names = [name for name in ("time", "item") if name in data.events.column_names]
+    return Prepared(data.events.select(names), data.users, data.items.select(["id"]))
+
+
+def _drop_repeats(data: Prepared, keep: np.ndarray) -> None:
+    for _, events, user in by_users(data):
+        left = np.flatnonzero(keep[events])
+        pairs = user[left].astype(np.int64) << 32 | data.item[events][left]
+        _, first = np.unique(pairs, return_index=True)
+        keep[events] = False
+        keep[events][left[first]] = True
+
+
+def _drop_rare(data: Prepared, keep: np.ndarray, filters: Filters) -> None:
+    while True:
+        before = np.count_nonzero(keep)
+        of_users, of_items = _counts(data, keep)
+        for users, events, user in by_users(data):
+            often = (of_users[users] >= filters.min_user_events)[user]
+            often &= of_items[data.item[events]] >= filters.min_item_events
+            keep[events] &= often if data.new is None else often | ~data.new[events]
+        if np.count_nonzero(keep) == before:
+            return
+
+
+def without_duplicates(data: Prepared, folder: Path | None) -> Prepared:
+    """For data that was prepared with them, before format 4."""
+    keep = np.ones(len(data.item), bool)
+    for _, events, user in by_users(data):
+        keep[events][duplicates.find(data.events[events], user)] = False
+    if keep.all():
+        return data
+    notes = {"read": data.counts()} | data.notes | {"duplicates": len(keep) - int(np.count_nonzero(keep))}
+    users = data.users.set_column(1, "events", [_counts(data, keep)[0]])
+    events = renumbered(data, np.arange(len(data.items), dtype=np.int32), keep, folder)
+    return replace(data, events=events, users=users, notes=notes)
 
 
 def _counts(data: Prepared, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

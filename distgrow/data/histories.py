@@ -52,6 +52,8 @@ class Histories:
         return self.item[np.maximum(places, self.start[:, None])], places >= self.start[:, None]
 
     def repeat_rate(self) -> float:
-        """The share of events whose item its user had met before."""
+        """The share of events whose item its user had met before, without the user who repeats most."""
         pairs = np.sort(self.keys())
-        return float((pairs[1:] == pairs[:-1]).sum() / max(len(pairs), 1))
+        repeats = np.bincount(pairs[1:][pairs[1:] == pairs[:-1]] >> 32, minlength=len(self))
+        others = np.arange(len(self)) != (repeats.argmax() if np.count_nonzero(self.lengths) > 2 else -1)
+        return float(repeats[others].sum() / max(self.lengths[others].sum(), 1))

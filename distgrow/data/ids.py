@@ -1,13 +1,17 @@
 """Users' own ids to dense numbers and back. An id is kept as an integer or as text, and two never merge."""
 
+import decimal
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.errors import UserError
+from distgrow.messages import logger
 
 # What the text reader gives. A text file has no types, so only its digits become integers; a column of
 # strings from anywhere else stays one.
@@ -15,6 +19,10 @@ UNTYPED = pa.large_binary()
 TEXT = pa.large_string()
 LONGEST = 65_536  # bytes of an id
 _NUMBER = r"^-?\d+(\.0)?$"
+_UNDECODED = r"\\udc[89a-f][0-9a-f]"  # what the text reader makes of a byte that is no UTF-8
+_ROUNDED = r"^\d([.,]\d+)?E\+\d\d$"  # what a spreadsheet makes of a long number
+_LIST = r"^(\[.*\]|\{.*:.*\})$"
+_UUID_BYTES = 16
 _MISSING_NUMBERS = pa.array(["na", "n/a", "nan", "null", "none", "\\n", "<na>"])
 # What some value of a column is like. The whole column's traits decide how each value is read.
 Traits = frozenset[str]
@@ -30,16 +38,62 @@ def readable(role: str) -> Iterator[None]:
 
 def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """Each row's place among the distinct values, or −1 for null, and those values."""
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if pa.types.is_string_view(column.type):
-        column = column.cast(TEXT)
+    column = _plain(column)
     if column.null_count == len(column):
         return np.full(len(column), -1, np.int32), pa.array([], column.type)
     if dense := _dense(column):
         return dense
     encoded = pc.dictionary_encode(column).combine_chunks()
     return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Ids of any type as integers, floats or text."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    kind = column.type
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return column.cast(TEXT)
+    if pa.types.is_decimal(kind):
+        return _decimal_digits(column).cast(UNTYPED)
+    if kind == pa.uuid() or (kind == pa.binary(_UUID_BYTES) and not _is_text(column)):
+        return _uuid_texts(column)
+    return column
+
+
+def _decimal_digits(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Warehouses store every number as a decimal, with zeros behind its point."""
+    try:
+        return column.cast(pa.decimal128(38, 0)).cast(TEXT)
+    except pa.ArrowInvalid:
+        exact = decimal.Context(prec=decimal.MAX_PREC)
+        texts = [None if x is None else format(x.normalize(exact), "f") for x in column.to_pylist()]
+        return pa.chunked_array([texts], TEXT)
+
+
+def _is_text(column: pa.ChunkedArray) -> bool:
+    try:
+        column.cast(UNTYPED).cast(TEXT)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _uuid_texts(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    encoded = column.cast(pa.binary(_UUID_BYTES)).dictionary_encode().combine_chunks()
+    digits = pa.array([value.hex() for value in encoded.dictionary.to_pylist()], TEXT)
+    groups = [pc.utf8_slice_codeunits(digits, *span) for span in pairwise((0, 8, 12, 16, 20, 32))]
+    texts = pc.binary_join_element_wise(*groups, pa.scalar("-", TEXT))
+    return pa.chunked_array([texts.take(encoded.indices)])
+
+
+def are_lists(column: pa.ChunkedArray) -> bool:
+    """Whether a column starts with lists or records that were saved as text, such as `[1, 2]`."""
+    if column.type not in (UNTYPED, TEXT, pa.string()):
+        return False
+    start = column[:100].drop_null()
+    enclosed = pc.all(pc.match_substring_regex(start, _LIST)).as_py()
+    return bool(enclosed and pc.any(pc.match_substring_regex(start, r"[,:]|\d +\d|' '")).as_py())
 
 
 def _dense(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array] | None:
@@ -81,7 +135,7 @@ def encode(column: pa.ChunkedArray, role: str) -> tuple[np.ndarray, pa.Array]:
 
 
 def untyped(values: pa.Array) -> pa.Array:
-    return values.cast(TEXT).cast(UNTYPED)
+    return _plain(values).cast(TEXT).cast(UNTYPED)
 
 
 def _texts(values: pa.Array) -> tuple[pa.Array, pa.Array]:
@@ -111,6 +165,8 @@ def traits_of(values: pa.Array, role: str) -> Traits:
     if (pc.max(pc.binary_length(values.cast(TEXT))).as_py() or 0) > LONGEST:
         raise UserError(f"A {role} id is longer than {LONGEST:,} bytes. Is a quote left open?")
     numbers = _texts(values)[1].drop_null()
+    if values.type == UNTYPED:
+        _refuse_mangled(numbers, role)
     if not pc.all(pc.match_substring_regex(numbers, _NUMBER), min_count=0).as_py():
         return Traits(["word"])
     dotted = pc.ends_with(numbers, ".0")
@@ -121,6 +177,20 @@ def traits_of(values: pa.Array, role: str) -> Traits:
         changed = True
     found = {"dotted": dotted.true_count, "undotted": dotted.false_count, "no integer": changed}
     return Traits(name for name, there in found.items() if there)
+
+
+def _refuse_mangled(texts: pa.Array, role: str) -> None:
+    mangled = texts.filter(pc.match_substring_regex(texts, f"{_UNDECODED}|{_ROUNDED}"))
+    if not len(mangled):
+        return
+    example = mangled[0].as_py()
+    if "\\udc" in example:
+        shown = re.sub(_UNDECODED, "?", example)
+        raise UserError(f"The {role} id {shown!r} is not UTF-8 text. Save the file as CSV UTF-8.")
+    raise UserError(
+        f"The {role} id {example} has been rounded by a spreadsheet, so different ids may have merged. "
+        "Export the column as text."
+    )
 
 
 def canonical(values: pa.Array, traits: Traits) -> pa.Array:
@@ -149,6 +219,41 @@ def listed(column: pa.ChunkedArray, role: str) -> pa.Array:
     return known.take(pc.unique(codes[codes >= 0]))
 
 
+def united(own: pa.Array, others: list[pa.Array], role: str) -> tuple[list[np.ndarray], pa.Array]:
+    """The sorted ids of all the arrays, and the places of each array's among them, `own` first.
+
+    They keep the type of `own` where it can hold them all.
+    """
+    every = [own, *(_as_type(names, own.type) for names in others)]
+    if strangers := [names for names in every if names.type != own.type]:
+        words = strangers[0].filter(~_fits(strangers[0].cast(TEXT), own.type))
+        logger.warning(
+            "The %s ids were integers, but %r is none. They are all text from here on, in outputs too.",
+            role,
+            str(words[0]),
+        )
+        every = [names.cast(TEXT) for names in every]
+    places, known = numbered(pa.chunked_array(every))
+    return np.split(places, np.cumsum([len(names) for names in every])[:-1]), known
+
+
+def _as_type(names: pa.Array, kind: pa.DataType) -> pa.Array:
+    if names.type == kind or kind == TEXT or _fits(names.cast(TEXT), kind).all():
+        return names.cast(kind)
+    return names
+
+
+def _fits(texts: pa.Array, kind: pa.DataType) -> np.ndarray:
+    """Which texts are integers of this type, written the one way that such an integer is."""
+    limits = np.iinfo(kind.to_pandas_dtype())
+    whole = pa.decimal128(21)
+    digits = pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,19})$")
+    number = pc.if_else(digits, texts, "0").cast(whole)
+    above = pc.greater_equal(number, pa.scalar(limits.min, whole))
+    below = pc.less_equal(number, pa.scalar(limits.max, whole))
+    return pc.and_(digits, pc.and_(above, below)).to_numpy(zero_copy_only=False)
+
+
 def at_most(known: pa.Array, wanted: pa.Array) -> np.ndarray:
     """How many of the sorted `known` are at most each wanted value: bisection, all values in step."""
     if pa.types.is_integer(known.type):
@@ -172,11 +277,7 @@ class Index:
         if wanted.type != known.type:
             wanted = wanted.cast(TEXT if pa.types.is_integer(known.type) else known.type)
         if wanted.type != known.type:
-            limits, whole = np.iinfo(known.type.to_pandas_dtype()), pa.decimal128(21)
-            digits = pc.match_substring_regex(wanted, r"^(0|-?[1-9]\d{0,19})$")
-            number = pc.if_else(digits, wanted, "0").cast(whole)
-            low, high = (pa.scalar(limit, whole) for limit in (limits.min, limits.max))
-            fits = pc.and_(digits, pc.and_(pc.greater_equal(number, low), pc.less_equal(number, high)))
-            wanted, possible = pc.if_else(fits, wanted, "0").cast(known.type), fits.to_numpy(False)
+            possible = _fits(wanted, known.type)
+            wanted = pc.if_else(possible, wanted, "0").cast(known.type)
         places = np.maximum(at_most(known, wanted) - 1, 0)
         return np.where(possible & pc.equal(known.take(places), wanted).to_numpy(False), places, -1)

@@ -6,22 +6,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data import ids, numbering, shelf, times, vectors
+from distgrow.data import ids, numbering, shelf, times
 from distgrow.data.arrays import STRETCH, offsets_of, owners, ranges, runs_within
 from distgrow.data.filters import by_users, subset
 from distgrow.data.prepared import Prepared
-from distgrow.errors import UserError
 
 
 def joined(old: Prepared, new: Prepared, workshop: numbering.Workshop) -> Prepared:
     """The new log may repeat the old. An event with the user, item and time of an old one counts once."""
     timed = "time" in old.events.column_names
-    if timed != ("time" in new.events.column_names):
-        raise UserError("Of the run's log and the new one, only one has a time column.")
-    (user_places, users), (item_places, items) = (
-        _united(old, new, name) for name in ("user_ids", "item_ids")
-    )
-    time = times.common([{"time": data.time.type} for data in (old, new)])[1] if timed else None
+    user_places, users = ids.united(old.user_ids, [new.user_ids], "user")
+    item_places, items = ids.united(old.item_ids, [new.item_ids], "item")
+    time = None
+    if timed:
+        far = any(times.beyond_nanoseconds(data.time) for data in (old, new))
+        time = times.common_type([old.time.type, new.time.type], far)
     lengths, starts = np.zeros((2, len(users)), np.int64), np.zeros((2, len(users)), np.int64)
     for side, data in enumerate((old, new)):
         lengths[side, user_places[side]], starts[side, user_places[side]] = (
@@ -49,20 +48,8 @@ def joined(old: Prepared, new: Prepared, workshop: numbering.Workshop) -> Prepar
     events = shelf.joined((ticket() for ticket in tickets), workshop.folder)
     whole = Prepared(events, pa.table({"id": users, "events": lengths.sum(0)}), pa.table({"id": items}))
     if timed and not (keep := _not_repeated(whole)).all():
-        whole = subset(whole, keep, workshop.folder)
-    if not whole.events["new"].to_numpy().any():
-        raise UserError("The log has no event that the run does not have already.")
-    return vectors.with_items(
-        whole, [items], vectors.described(old) + vectors.described(new), workshop.folder
-    )
-
-
-def _united(old: Prepared, new: Prepared, name: str) -> tuple[list[np.ndarray], pa.Array]:
-    """Where each side's ids are among those of both."""
-    sides = [getattr(data, name) for data in (old, new)]
-    sides = sides if sides[0].type == sides[1].type else [side.cast(ids.TEXT) for side in sides]
-    places, known = ids.numbered(pa.chunked_array(sides))
-    return np.split(places, [len(sides[0])]), known
+        return subset(whole, keep, workshop.folder)
+    return whole
 
 
 def _not_repeated(data: Prepared) -> np.ndarray:

@@ -6,12 +6,13 @@ Every stage is a set of tasks on a few million rows each, which threads or a clu
 2. Its distinct ids are dealt into ranges, which a sample has made about equal in events.
 3. Each range's ids, from all chunks, are sorted and numbered.
 4. A chunk's events get those numbers, and are dealt to their users' ranges.
-5. Each range's events are put in order of user and time.
+5. Each range's events are put in order of user and time, and exact duplicates are left out.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,14 +25,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow import files
-from distgrow.data import ids, reader, shelf, times
-from distgrow.data.arrays import offsets_of, stable_order
+from distgrow.data import duplicates, ids, reader, shelf, sources, times
+from distgrow.data.arrays import offsets_of, owners, stable_order
 from distgrow.data.prepared import Prepared
 from distgrow.data.shelf import Shelf, Ticket
 from distgrow.errors import UserError
 from distgrow.scratch import reuse_memory
 
 ROLES = ("user", "item")
+NO_ID = "no user or no item"  # why a row is dropped
 _THREADS = 4  # each holds a chunk several times over
 _SAMPLED = 500  # ids of a whole chunk
 
@@ -63,8 +65,9 @@ class _Chunk:
     others: Ticket  # its times and marks
     values: dict[str, Ticket]
     sample: dict[str, pa.Array]
-    times: dict[str, pa.DataType]
-    notes: dict[bytes, bytes]
+    times: times.Summary | None
+    typed: bool  # whether its events have a `type`
+    notes: reader.Notes
 
 
 @dataclass(frozen=True)
@@ -92,18 +95,24 @@ class _Rule:
             return ids.canonical(self.typed(values), self.traits)
 
 
-def numbered(tasks: list[Any], workshop: Workshop) -> Prepared:
-    """A task is a call that gives tables of `user`, `item`, ways to read the time, and other marks."""
+def numbered(
+    tasks: list[Any], workshop: Workshop, keep_duplicates: bool = False
+) -> tuple[Prepared, reader.Notes]:
+    """A task is a call that gives chunks of `user`, `item`, ways to read the time, and other marks."""
     chunks = list(itertools.chain(*workshop.each(partial(_read, workshop.shelf()), tasks)))
-    if len({not chunk.times for chunk in chunks}) > 1:
+    if len({chunk.times is None for chunk in chunks}) > 1:
         raise UserError("Some of the log's files have a time column and some have none.")
+    read = reader.Notes()
+    for chunk in chunks:
+        read.add(chunk.notes)
     if not (chunks := [chunk for chunk in chunks if chunk.rows]):
         raise UserError("The log has no events.")
-    rows, time = (
-        sum(chunk.rows for chunk in chunks),
-        times.common([c.times for c in chunks]) if chunks[0].times else None,
-    )
-    rules, notes = [_rule(role, chunks, rows, workshop) for role in ROLES], _notes(chunks, time)
+    rows = sum(chunk.rows for chunk in chunks)
+    summaries = [chunk.times for chunk in chunks if chunk.times]
+    time = times.common(summaries) if summaries else None
+    typed = any(chunk.typed for chunk in chunks)
+    rules = [_rule(role, chunks, rows, workshop) for role in ROLES]
+    notes: dict[str, Any] = {"dates": time[0]} if time and time[0] != "time" else {}
 
     dealt: Any = workshop.each(partial(_deal_ids, rules, workshop.shelf()), chunks)
     blanks, dealt = zip(*dealt, strict=True)
@@ -116,14 +125,18 @@ def numbered(tasks: list[Any], workshop: Workshop) -> Prepared:
     }
     first = {role: offsets_of(np.array([size for size, _ in merged[role]])) for role in ROLES}
     if not first["user"][-1]:
-        raise UserError("The log has no events: every row lacks a user or an item.")
+        role = max(ROLES, key=notes["blank"].get)
+        raise UserError(
+            "The log has no events: every row lacks a user or an item. "
+            f"The {role} column is {read.columns[role][0]!r}, and --{role}-column names another."
+        )
     users, items = (_joined([tickets[0] for _, tickets in merged[role]], workshop) for role in ROLES)
     tasks = [
         (chunk, {role: [dealt[n][role][0], *(t[n + 1] for _, t in merged[role])] for role in ROLES})
         for n, chunk in enumerate(chunks)
     ]
     del chunks, dealt, merged  # a stage's files go with its last ticket
-    sent = workshop.each(partial(_deal_events, first, time, workshop.shelf()), tasks)
+    sent = workshop.each(partial(_deal_events, first, time, typed, workshop.shelf()), tasks)
     tasks = list(
         zip(
             itertools.pairwise(first["user"]),
@@ -135,41 +148,43 @@ def numbered(tasks: list[Any], workshop: Workshop) -> Prepared:
         who = users["id"][next(user for count, user, _ in sent if count)]
         raise UserError(f"{blank:,} events have no time; the first is of user {who}. Fill or remove them.")
     del sent
-    ordered = workshop.each(partial(_order, workshop.shelf()), tasks)
+    ordered = workshop.each(partial(_order, keep_duplicates, workshop.shelf()), tasks)
     del tasks
-    events, counts = (_joined(tickets, workshop) for tickets in zip(*ordered, strict=True))
-    return Prepared(events, users.append_column("events", counts["events"]), items, rows - len(events), notes)
+    notes["duplicates"] = sum(count for count, _ in ordered)
+    events, counts = (
+        _joined(tickets, workshop) for tickets in zip(*(each for _, each in ordered), strict=True)
+    )
+    read.dropped += Counter({NO_ID: rows - len(events) - notes["duplicates"]})
+    users = users.append_column("events", counts["events"])
+    return Prepared(events, users, items, read.dropped.total(), notes), read
 
 
 def _joined(tickets: Iterable[Ticket], workshop: Workshop) -> pa.Table:
     return shelf.joined((ticket() for ticket in tickets), workshop.folder)
 
 
-def _notes(chunks: list[_Chunk], time: times.Reading | None) -> dict[str, Any]:
-    noted = dict.fromkeys(
-        (key.decode(), value.decode()) for chunk in chunks for key, value in chunk.notes.items()
+def _read(onto: Shelf, task: Callable[[], Iterable[reader.Chunk]]) -> list[_Chunk]:
+    return [_shelved(onto, chunk) for chunk in task()]
+
+
+def _shelved(onto: Shelf, chunk: reader.Chunk) -> _Chunk:
+    table = chunk.table
+    codes = {}
+    values = {}
+    sample = {}
+    for role in ROLES:
+        with ids.readable(role):
+            codes[role], known = ids.distinct(table[role])
+        picked = codes[role][:: max(1, sources.CHUNK // _SAMPLED)]
+        values[role] = pa.table({"id": known})
+        sample[role] = known.take(picked[picked >= 0])
+    own, others, *tickets = onto.put([pa.table(codes), table.drop_columns(list(ROLES)), *values.values()])
+    ways = {way: table[way] for way in times.WAYS if way in table.column_names}
+    summary = times.Summary.of(ways) if ways else None
+    typed = "type" in table.column_names
+    return _Chunk(
+        len(table), own, others, dict(zip(ROLES, tickets, strict=True)), sample, summary, typed, chunk.notes
     )
-    notes: dict[str, Any] = {"columns": {}, "type": [key[5:] for key, _ in noted if key.startswith("type ")]}
-    for role, name in (pair for pair in noted if not pair[0].startswith("type ")):
-        notes["columns"].setdefault(role, []).append(name)
-    return notes | ({"dates": time[0]} if time and time[0] != "time" else {})
-
-
-def _read(onto: Shelf, task: Callable[[], Iterable[pa.Table]]) -> list[_Chunk]:
-    def chunk(table: pa.Table) -> _Chunk:
-        codes, values, sample, others = {}, {}, {}, table.drop_columns(list(ROLES)).replace_schema_metadata()
-        for role in ROLES:
-            with ids.readable(role):
-                codes[role], known = ids.distinct(table[role])
-            picked = codes[role][:: max(1, reader.CHUNK // _SAMPLED)]
-            values[role], sample[role] = pa.table({"id": known}), known.take(picked[picked >= 0])
-        own, rest, *tickets = onto.put([pa.table(codes), others, *values.values()])
-        ways = {name: others[name].type for name in others.column_names if name in times.WAYS}
-        return _Chunk(
-            len(table), own, rest, dict(zip(ROLES, tickets, strict=True)), sample, ways, table.schema.metadata
-        )
-
-    return [chunk(table) for table in task()]
 
 
 def _rule(role: str, chunks: list[_Chunk], rows: int, workshop: Workshop) -> _Rule:
@@ -182,7 +197,7 @@ def _rule(role: str, chunks: list[_Chunk], rows: int, workshop: Workshop) -> _Ru
             ids.Traits().union(*workshop.each(rule.traits_in, [c.values[role] for c in chunks])),
         )
     sample = pa.concat_arrays([rule.ids(chunk.sample[role]) for chunk in chunks]).drop_null().sort()
-    count = min(-(-rows // reader.CHUNK), len(sample))
+    count = min(-(-rows // sources.CHUNK), len(sample))
     return _Rule(
         role, rule.kind, rule.traits, sample.take(np.arange(1, count) * len(sample) // max(1, count)).unique()
     )
@@ -230,6 +245,7 @@ def _number(onto: Shelf, tickets: Sequence[Ticket]) -> tuple[int, list[Ticket]]:
 def _deal_events(
     first: dict[str, np.ndarray],
     time: times.Reading | None,
+    typed: bool,
     onto: Shelf,
     task: tuple[_Chunk, dict[str, list[Ticket]]],
 ) -> tuple[int, int, list[Ticket]]:
@@ -242,9 +258,12 @@ def _deal_events(
             [*(some + start for some, start in zip(places, first[role], strict=False)), [-1]]
         )
         columns[role] = numbers.astype(np.int32)[went][codes[role].to_numpy()]
-    if time is not None:
-        read = times.cast(others[time[0]] if time[0] in chunk.times else pa.nulls(chunk.rows), time[1])
-        others = others.drop_columns(list(chunk.times)).add_column(0, "time", read)
+    if time is not None and chunk.times is not None:
+        ways = list(chunk.times.types)
+        read = times.cast(others[time[0]] if time[0] in ways else pa.nulls(chunk.rows), time[1])
+        others = others.drop_columns(ways).add_column(0, "time", read)
+    if typed and not chunk.typed:
+        others = others.append_column("type", [np.zeros(chunk.rows, np.uint32)])
     table = pa.table(columns | dict(zip(others.column_names, others.columns, strict=True)))
     if min(column.min() for column in columns.values()) < 0:
         table = table.filter((columns["user"] >= 0) & (columns["item"] >= 0))
@@ -264,16 +283,23 @@ def _deal_events(
     return 0, 0, onto.put(table[span] for span in spans)
 
 
-def _order(onto: Shelf, task: tuple[tuple[int, int], Sequence[Ticket]]) -> list[Ticket]:
-    """A range's events, stably by user, part and time, and how many each user has."""
+def _order(
+    keep_duplicates: bool, onto: Shelf, task: tuple[tuple[int, int], Sequence[Ticket]]
+) -> tuple[int, list[Ticket]]:
+    """How many duplicates a range had; its events by user, part and time, and how many each user has."""
     (low, high), tickets = task
     table = pa.concat_tables([ticket() for ticket in tickets]).combine_chunks()
-    user, names = (
-        table["user"].to_numpy() - np.int32(low),
-        [*table.column_names[2:], "item"],
-    )
-    counts = pa.table({"events": np.bincount(user, minlength=high - low)})
-    return onto.put([by_user(table.select(names), user), counts])
+    user = table["user"].to_numpy() - np.int32(low)
+    counts = np.bincount(user, minlength=high - low)
+    table = by_user(table.select([*table.column_names[2:], "item"]), user)
+    repeated = np.empty(0, np.int64) if keep_duplicates else duplicates.find(table, owners(counts))
+    table = table.select([name for name in table.column_names if name != "type"])
+    if len(repeated):
+        counts -= np.bincount(owners(counts)[repeated], minlength=len(counts))
+        kept = np.ones(len(table), bool)
+        kept[repeated] = False
+        table = table.filter(kept)
+    return len(repeated), onto.put([table, pa.table({"events": counts})])
 
 
 def by_user(table: pa.Table, user: np.ndarray) -> pa.Table:

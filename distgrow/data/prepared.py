@@ -19,7 +19,8 @@ from distgrow.errors import Damaged, UserError
 
 _MANIFEST = "prepared.json"
 _TABLES = ("events", "users", "items")
-FILES = (_MANIFEST, *(f"{name}.arrow" for name in _TABLES))
+_RARE = "rare-"
+FILES = (_MANIFEST, *(f"{start}{name}.arrow" for start in ("", _RARE) for name in _TABLES))
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ class Prepared:
     events: pa.Table
     users: pa.Table  # id, events (how many)
     items: pa.Table  # id; vector, if any were given
-    dropped: int = 0  # rows that had no user or no item
+    dropped: int = 0  # lines that gave no event
     notes: dict[str, Any] = field(default_factory=dict, compare=False)  # on how it was read
+    # Events that only the minimum counts keep out. Newer events may bring their users and items up to those.
+    rare: Prepared | None = field(default=None, compare=False)
 
     @cached_property
     def item(self) -> np.ndarray:
@@ -70,7 +73,11 @@ class Prepared:
     def summary(self) -> dict[str, Any]:
         """Its counts are as read, before any filter."""
         order = "time" if "time" in self.events.column_names else "file"
-        more = {name: self.notes[name] for name in ("columns", "filtered") if name in self.notes}
+        more = {
+            name: self.notes[name]
+            for name in ("dropped", "duplicates", "columns", "filtered")
+            if name in self.notes
+        }
         return {
             **self.notes.get("read", self.counts()),
             "dropped_rows": self.dropped,
@@ -96,7 +103,10 @@ class Prepared:
             draft.mkdir()
             for name in _TABLES:
                 write_table(getattr(self, name), draft / f"{name}.arrow")
-            files.write_json(draft / _MANIFEST, self.summary() | {"notes": self.notes})
+                if self.rare is not None:
+                    write_table(getattr(self.rare, name), draft / f"{_RARE}{name}.arrow")
+            manifest = self.summary() | {"notes": self.notes, "rare": self.rare is not None}
+            files.write_json(draft / _MANIFEST, manifest)
 
 
 def is_prepared(folder: files.Location) -> bool:
@@ -106,10 +116,17 @@ def is_prepared(folder: files.Location) -> bool:
         raise UserError(f"Cannot read {folder}: {error}") from error
 
 
-def load(folder: files.Location) -> Prepared:
+def load(folder: files.Location, private: bool = False) -> Prepared:
+    """`private` is as for `files.fetched`."""
+
+    def tables(start: str) -> dict[str, pa.Table]:
+        return {name: read_table(folder / f"{start}{name}.arrow", private) for name in _TABLES}
+
     manifest = files.read_json(folder / _MANIFEST)
-    tables = {name: read_table(folder / f"{name}.arrow") for name in _TABLES}
-    return Prepared(**tables, dropped=manifest["dropped_rows"], notes=manifest.get("notes", {}))
+    rare = Prepared(**tables(_RARE)) if manifest.get("rare") else None
+    return Prepared(
+        **tables(""), dropped=manifest["dropped_rows"], notes=manifest.get("notes", {}), rare=rare
+    )
 
 
 def write_table(table: pa.Table, path: Path) -> None:
@@ -117,9 +134,9 @@ def write_table(table: pa.Table, path: Path) -> None:
         writer.write_table(table.combine_chunks())
 
 
-def read_table(location: files.Location) -> pa.Table:
+def read_table(location: files.Location, private: bool = False) -> pa.Table:
     try:
-        with files.fetched(location) as path:
+        with files.fetched(location, private) as path:
             return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
     except (OSError, pa.ArrowInvalid) as error:
         raise Damaged(f"{location} is missing or damaged ({error}).") from error

@@ -1,104 +1,120 @@
-"""From a request to prepared data, and an account of what was read, chosen and dropped."""
+"""From a request to prepared data."""
 
-import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import pyarrow.compute as pc
-
 from distgrow import files
-from distgrow.data import filters, ids, prepared, reader, vectors
+from distgrow.data import filters, ids, prepared, sources, vectors
+from distgrow.data.account import announce
+from distgrow.data.columns import Precedent
 from distgrow.data.numbering import Workshop, numbered
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import Request
+from distgrow.data.request import Filters, Request, checked_separator
 from distgrow.errors import UserError
-from distgrow.messages import logger
 from distgrow.scratch import release_memory
 
-__all__ = ["Request", "Workshop", "announced", "keep", "prepare"]
+__all__ = ["Request", "Workshop", "keep", "prepare"]
 
 
-def prepare(request: Request, workshop: Workshop = Workshop()) -> Prepared:  # noqa: B008
+def prepare(request: Request, workshop: Workshop = Workshop(), keep_duplicates: bool = False) -> Prepared:  # noqa: B008
     """Read a log, or open prepared data."""
-    named = [files.locate(part) for part in reader.parts(request.log) if reader.is_named(part)]
+    data = read(request, workshop, keep_duplicates)
+    return described(filtered(data, request.filters, workshop), request, workshop)
+
+
+def read(request: Request, workshop: Workshop, keep_duplicates: bool) -> Prepared:
+    """Before any filter. Events that their rating or type will filter out have a `reason`."""
+    named = [files.locate(part) for part in sources.parts(request.log) if sources.is_named(part)]
     if folders := [location for location in named if prepared.is_prepared(location)]:
-        if len(reader.parts(request.log)) > 1 or len(request.logs) > 1:
-            raise UserError(f"{folders[0]} is prepared data, which cannot be joined with other files.")
-        if len(request.wanted) > 3:
-            raise UserError(
-                f"{folders[0]} is prepared data, which has no ratings or event types to filter by."
-            )
-        data = prepared.load(folders[0])
-    else:
-        tasks = [
-            partial(request.tables, source, part)
-            for part, log in request.logs.items()
-            for source in reader.sources(log)
-        ]
-        data = numbered(tasks, workshop)
-        met = data.notes.pop("type", [])
-        if absent := [name for name in request.types if name not in met]:
-            raise UserError(
-                f"No event has the type {absent[0]!r}. "
-                f"The log's types include {', '.join(map(repr, met[:20]))}."
-            )
-    data = filters.filtered(data, request, workshop.folder)
+        return _opened(folders[0], request, workshop, keep_duplicates)
+    tasks = [
+        partial(request.chunks, source, part)
+        for part, log in request.logs.items()
+        for source in sources.find(log)
+    ]
+    data, found = numbered(tasks, workshop, keep_duplicates)
+    # A day's events need not have all the types that the days before had.
+    asked = request.filters.event_types if request.event_types is not None else ()
+    if absent := [name for name in asked if name not in found.types]:
+        met = ", ".join(map(repr, found.types[:20]))
+        raise UserError(f"No event has the type {absent[0]!r}. The log's types include {met}.")
+    counts = data.counts()
+    counts["events"] += data.notes["duplicates"]
+    notes = {
+        "read": counts,
+        "columns": found.columns,
+        "names": found.names,
+        "dropped": dict(found.dropped),
+        "problem": found.problem,
+        "separator": checked_separator(request.separator) or request.precedent.separator,
+        "time_format": data.notes.get("dates") or request.time_format or request.precedent.time_format,
+    }
+    return replace(data, notes=data.notes | notes)
+
+
+def _opened(folder: files.Location, request: Request, workshop: Workshop, keep_duplicates: bool) -> Prepared:
+    if len(sources.parts(request.log)) > 1 or len(request.logs) > 1:
+        raise UserError(f"{folder} is prepared data, which cannot be joined with other files.")
+    data = prepared.load(folder)
+    asked = request.filters
+    if request.event_types or (request.min_rating is not None and asked.min_rating is not None):
+        raise UserError(f"{folder} is prepared data, which has no ratings or event types to filter by.")
+    own = filters_of(data)
+    differs = (set(asked.event_types), asked.min_rating) != (set(own.event_types), own.min_rating)
+    if (asked.event_types or asked.min_rating is not None) and differs:
+        raise UserError(
+            f"{folder} was not prepared with the --event-types and --min-rating of the run. "
+            "Give its log instead."
+        )
+    if keep_duplicates or "duplicates" in data.notes:
+        return data
+    return filters.without_duplicates(data, workshop.folder)
+
+
+def filtered(data: Prepared, asked: Filters, workshop: Workshop) -> Prepared:
+    """The data notes all filters that it has passed, so that newer events can pass the same."""
+    given = {
+        name: value for name, value in asdict(asked).items() if value and value != getattr(Filters, name)
+    }
+    if asked.min_rating is not None:
+        given["min_rating"] = asked.min_rating
+    data = filters.filtered(data, asked, workshop.folder)
+    return replace(data, notes=data.notes | {"filters": data.notes.get("filters", {}) | given})
+
+
+def described(data: Prepared, request: Request, workshop: Workshop) -> Prepared:
+    """With the request's item vectors, if it has any."""
     if request.item_vectors is None:
         return data
-    names, given = vectors.read_vectors(request.item_vectors)
+    column = None if request.vector_column is None else str(request.vector_column)
+    names, given = vectors.read_vectors(request.item_vectors, column)
     if not (shared := int((ids.Index(data.item_ids).find(names) >= 0).sum())):
         raise UserError(f"None of the items that have vectors, such as {names[0]}, is in the log.")
-    data = replace(
-        data, notes={"read": data.counts()} | data.notes | {"vectors": [len(names), len(names) - shared]}
-    )
+    notes = {"read": data.counts()} | data.notes | {"vectors": [len(names), len(names) - shared]}
+    data = replace(data, notes=notes)
     return vectors.with_items(data, [], [*vectors.described(data), (names, given)], workshop.folder)
 
 
-def announced(data: Prepared) -> Prepared:
-    summary, notes = data.summary(), data.notes
-    logger.info("Read {events:,} events of {users:,} users on {items:,} items.".format(**summary))
-    if chosen := [
-        f"{role} {' or '.join(map(repr, names))}" for role, names in notes.get("columns", {}).items()
-    ]:
-        logger.info("Columns: %s.", ", ".join(chosen))
-    if summary["order"] == "file":
-        logger.warning(
-            "No time column was found, so events are taken in file order. --time-column names one."
-        )
-    elif chosen:
-        first, last = (
-            re.sub(r"\.0+(?!\d)|(\.\d+?)0+(?!\d)", r"\1", end.cast("string").as_py())
-            for end in pc.min_max(data.time).values()
-        )
-        logger.info(
-            "Times run from %s to %s%s.", first, last, f", read {notes['dates']}" if "dates" in notes else ""
-        )
-    if data.dropped:
-        logger.warning("Dropped %d rows that have no user or no item.", data.dropped)
-    for role, blank in notes.get("blank", {}).items():
-        if blank > (rows := summary["events"] + data.dropped) / 2:
-            name = notes["columns"][role][0]
-            logger.warning(
-                f"The {role} column {name!r} is empty in {blank / rows:.0%} of the rows. "
-                f"--{role}-column names another."
-            )
-    if "filtered" in notes:
-        why = ", ".join(f"{count:,} {reason}" for reason, count in notes["filtered"].items())
-        logger.info(
-            "Filtered out %s. %s",
-            why,
-            "Kept {events:,} events of {users:,} users on {items:,} items.".format(**data.counts()),
-        )
-    if "vectors" in notes:
-        logger.info("Read vectors of {:,} items, {:,} of which have no event.".format(*notes["vectors"]))
-    return data
+def filters_of(data: Prepared) -> Filters:
+    return Filters(**data.notes.get("filters", {}))
+
+
+def precedent_of(data: Prepared) -> Precedent:
+    notes = data.notes
+    chosen = notes.get("columns", {})
+    used = {name for names in chosen.values() for name in names}
+    passed_over = [name for name in notes.get("names", ()) if name not in used]
+    return Precedent(
+        chosen, passed_over, notes.get("separator"), notes.get("time_format") or notes.get("dates")
+    )
 
 
 def keep(data: Prepared, folder: files.Location) -> dict[str, Any]:
     release_memory()
+    announce(data)
     if not prepared.is_prepared(folder):
-        announced(data).save(folder)
-    elif prepared.load(folder).fingerprint != announced(data).fingerprint:
+        data.save(folder)
+    elif prepared.load(folder).fingerprint != data.fingerprint:
         raise UserError(f"{folder} holds other prepared data. Choose another --out.")
     return data.summary()

@@ -1,147 +1,179 @@
-"""Read some columns of a log, a chunk at a time: files, folders, globs, URIs, tables and data frames."""
+"""Read some columns of a log, a chunk at a time, and keep account of the lines that give no row."""
 
-import glob
-import io
-import lzma
-import os
-import re
-import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import Any
-from urllib.parse import unquote
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.fs
-import pyarrow.parquet
 
-from distgrow import files
-from distgrow.data import columns, ids, json_lines
-from distgrow.data.arrays import runs_within, stretches
-from distgrow.data.text import LONGEST_LINE, TOO_LONG, read_text
+from distgrow.data import columns, ids, nested, sources, time_columns
+from distgrow.data.arrays import stretches
+from distgrow.data.columns import CLOCK, Field, Wanted
+from distgrow.data.formats import SAMPLE_ROWS, Reader, columnar, json_lines, lines
+from distgrow.data.sources import Log, Source
 from distgrow.errors import UserError
-from distgrow.remote import Remote
 
-# A path or URI, an Arrow table, a pandas or Polars frame, or a list of those.
-Log = Any
-CHUNK = 1 << 21  # rows
-_JSON_BYTES = 64 << 20
-_PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# Why a line gives no row.
+MALFORMED = "malformed"
+REPEATED_HEADER = "repeated header"
+EMPTY_LIST = "empty list"
+MOST_MALFORMED = 0.1  # of a file's lines; more mean that its layout was not understood
+_FEW = 3  # malformed lines that even a short file may have
+_NOTED_NAMES = 200
+
+
+@dataclass
+class Notes:
+    """How some rows were read."""
+
+    columns: dict[str, list[str]] = field(default_factory=dict)  # the names of each role's column
+    names: list[str] = field(default_factory=list)  # of all the columns
+    dropped: Counter[str] = field(default_factory=Counter)
+    problem: str = ""  # with the first malformed line
+    types: list[str] = field(default_factory=list)  # some of the events' types
+
+    def add(self, other: Notes) -> None:
+        for role, names in other.columns.items():
+            self.columns[role] = list(dict.fromkeys(self.columns.get(role, []) + names))
+        self.names = list(dict.fromkeys(self.names + other.names))[:_NOTED_NAMES]
+        self.dropped += other.dropped
+        self.problem = self.problem or other.problem
+        self.types = list(dict.fromkeys(self.types + other.types))
 
 
 @dataclass(frozen=True)
-class Source:
-    """What one task reads: a table, a text file, or some row groups of a Parquet file."""
-
-    name: str
-    table: Any = None
-    location: files.Location | None = None
-    groups: range | None = None
-
-    @property
-    def opened(self) -> tuple[pyarrow.fs.FileSystem, str]:
-        if isinstance(self.location, Remote):
-            return self.location.filesystem, self.location.key
-        return pyarrow.fs.LocalFileSystem(), str(self.location)
+class Chunk:
+    table: pa.Table  # a column for each role that the source has
+    notes: Notes
 
 
-def parts(log: Log) -> list[Any]:
-    return list(log) if isinstance(log, list | tuple) else [log]
-
-
-def is_named(log: Log) -> bool:
-    return isinstance(log, str | os.PathLike | Remote)
-
-
-@contextmanager
-def _reading(name: object) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile) as error:
-        long = f"a line is longer than {LONGEST_LINE >> 20} MiB, or a quote is left open"
+def chunks(source: Source, wanted: Wanted, explode: bool = True) -> Iterator[Chunk]:
+    """At least one chunk. With `explode`, a list gives a row for each of its elements."""
+    with sources.reading(source.name):
+        reader = _reader(source, wanted)
+        places = _places(reader, wanted, source.name)
+        whole = Notes()
+        rows = 0
+        for chunk in _gathered(_batches(reader, places, explode, source.name)):
+            whole.add(chunk.notes)
+            rows += len(chunk.table)
+            yield chunk
+    malformed = whole.dropped[MALFORMED]
+    if malformed >= max(1, rows) or malformed > max(_FEW, MOST_MALFORMED * (rows + malformed)):
         raise UserError(
-            f"Cannot read {name}: {long if TOO_LONG in str(error) else str(error)[:500]}"
-        ) from error
+            f"Too many lines are malformed: {malformed:,} of {malformed + rows:,}. {whole.problem}."
+        )
 
 
-def sources(log: Log) -> list[Source]:
-    if not parts(log):
-        raise UserError("No log was given.")
-    found = []
-    for part in parts(log):
-        if not is_named(part):
-            found.append(Source("the table", table=part))
-            continue
-        with _reading(location := files.locate(part)):
-            found += [piece for file in _files(location) for piece in _pieces(Source(str(file), None, file))]
-    return [replace(s, location=s.location.absolute()) if isinstance(s.location, Path) else s for s in found]
-
-
-def _pieces(source: Source) -> list[Source]:
-    filesystem, path = source.opened
-    with filesystem.open_input_file(path) as file:
-        if file.read(4) != b"PAR1":
-            return [source]
-        about = pyarrow.parquet.read_metadata(file)
-    sizes = np.array([about.row_group(number).num_rows for number in range(about.num_row_groups)], int)
-    return [replace(source, groups=range(len(sizes))[run]) for run in runs_within(sizes, CHUNK) or [slice(0)]]
-
-
-def chunks(source: Source, wanted: columns.Wanted) -> Iterator[pa.Table]:
-    """At least one table, with a column for each role that the source has."""
+def _reader(source: Source, wanted: Wanted) -> Reader:
     if source.location is None:
-        table = _from_memory(source.table, wanted)
-        yield from [table[rows] for rows in stretches(len(table), CHUNK)] or [table]
-        return
-    filesystem, path = source.opened
-    with _reading(source.name):
-        if source.groups is not None:
-            yield from _from_parquet(filesystem.open_input_file(path), source, wanted)
-            return
-        with _stream(source) as stream:
-            json = stream.read(8).lstrip(b"\xef\xbb\xbf").startswith(b'{"')
-        if json or {".json", ".jsonl", ".ndjson"} & set(PurePosixPath(path.lower()).suffixes):
-            yield from _from_json(_stream(source), source, wanted)
+        return columnar.FrameReader(source.table)
+    if source.is_delta:
+        from distgrow.data.formats.delta import DeltaReader
+
+        return DeltaReader(source)
+    if source.groups is not None:
+        return columnar.ParquetReader(source, wanted)
+    if source.start().startswith((sources.ARROW_FILE, sources.ARROW_STREAM)):
+        return columnar.ArrowReader(source)
+    with closing(lines.blocks(source)) as blocks:
+        first = next(blocks, b"")
+    if not first.strip():
+        raise UserError(f"{source.name} is empty.")
+    if b"\0" in first:
+        raise UserError(f"{source.name} is not Parquet, Arrow or text. Save it as CSV UTF-8.")
+    endings = PurePosixPath(source.name.lower()).suffixes
+    if first.lstrip().startswith(b'{"') or {".json", ".jsonl", ".ndjson"} & set(endings):
+        return json_lines.JsonReader(source, first, wanted)
+    from distgrow.data.formats.text import TextReader  # DuckDB takes a tenth of a second to load
+
+    return TextReader(source, first, wanted)
+
+
+def _places(reader: Reader, wanted: Wanted, source: str) -> dict[str, int]:
+    def sample(places: list[int]) -> list[pa.ChunkedArray]:
+        for batch in reader.batches(places, sample=True):
+            if len(batch.columns[0]):
+                break
+        fields = [reader.fields[place] for place in places]
+        return nested.exploded([column[:SAMPLE_ROWS] for column in batch.columns], fields)[0]
+
+    places = columns.choose(reader.fields, wanted, source)
+    if "time" in places and columns.is_open("time", reader.fields, wanted):
+        return time_columns.refined(reader.fields, places, sample, wanted.time_format, source)
+    return places
+
+
+def _batches(reader: Reader, places: dict[str, int], explode: bool, source: str) -> Iterator[Chunk]:
+    fields = [reader.fields[place] for place in places.values()]
+    chosen = {role: [field.name] for role, field in zip(places, fields, strict=True)}
+    if CLOCK in chosen:
+        chosen["time"] = [",".join(chosen["time"] + chosen.pop(CLOCK))]
+    names = [field.name for field in reader.fields[:_NOTED_NAMES]]
+    for batch in reader.batches(list(places.values())):
+        dropped = Counter({MALFORMED: batch.malformed, REPEATED_HEADER: batch.headers})
+        if explode:
+            values, dropped[EMPTY_LIST] = nested.exploded(batch.columns, fields)
         else:
-            yield from _gathered(read_text(lambda: _stream(source), wanted, source.name))
+            values = list(map(nested.member, batch.columns, fields))
+        table = pa.table(values, names=list(places))
+        _refuse_lists_as_ids(table, fields, source)
+        problem = f"In {source}, {batch.problem}" if batch.malformed else ""
+        yield Chunk(table, Notes(chosen, names, +dropped, problem))
 
 
-def _stream(source: Source) -> pa.NativeFile:
-    """A file's bytes, unpacked as its ending says."""
-    filesystem, path = source.opened
-    ending = PurePosixPath(path).suffix.lower()
-    if ending == ".xz":
-        return pa.PythonFile(lzma.open(filesystem.open_input_file(path)), "r")
-    if ending != ".zip":
-        return filesystem.open_input_stream(path, _PACKINGS.get(ending))
-    archive = zipfile.ZipFile(filesystem.open_input_file(path))
-    inside = [name for name in archive.namelist() if _visible(name) and not name.endswith("/")]
-    if len(inside) != 1:
-        raise UserError(f"{source.name} holds {len(inside)} files. Unpack it, and give the log itself.")
-    return pa.PythonFile(archive.open(inside[0]), "r")
+def _refuse_lists_as_ids(table: pa.Table, fields: Sequence[Field], source: str) -> None:
+    for role, each in zip(table.column_names, fields, strict=True):
+        if role in ("user", "item") and (each.name.endswith(":token_seq") or ids.are_lists(table[role])):
+            raise UserError(
+                f"In {source}, the {role} column {each.name!r} holds lists or records, and not ids. "
+                "Give a row for each event, or a column of lists in Parquet or JSON Lines."
+            )
 
 
-def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _gathered(small: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Chunks of about `CHUNK` rows, however small or large a reader's batches are."""
     held: list[pa.Table] = []
-    for table in tables:
-        if sum(map(len, held)) >= CHUNK:
-            yield pa.concat_tables(held)
-            held = [held[0][:0]]  # which has the metadata
-        held.append(table)
-    yield pa.concat_tables(held)
+    rows = 0
+    notes = Notes()
+    for chunk in small:
+        for some in list(stretches(len(chunk.table), sources.CHUNK)) or [slice(0)]:
+            table = chunk.table[some]
+            if rows and len(table) and (rows + len(table) > sources.CHUNK or table.schema != held[0].schema):
+                yield Chunk(pa.concat_tables(held), notes)
+                notes = Notes(notes.columns, notes.names)
+                rows = 0
+            if not rows:
+                held = [table]
+            elif len(table):
+                held.append(table)
+            rows += len(table)
+        notes.add(chunk.notes)
+    yield Chunk(pa.concat_tables(held), notes)
 
 
-def read(log: Log, wanted: columns.Wanted) -> pa.Table:
+def whole_chunks(log: Log, wanted: Wanted, explode: bool = True) -> Iterator[pa.Table]:
+    """For files that must not lose a line, since nothing would count it."""
+    for source in sources.find(log):
+        for chunk in chunks(source, wanted, explode):
+            if chunk.notes.problem:
+                raise UserError(f"{chunk.notes.problem}.")
+            yield _without_blank_rows(chunk.table)
+
+
+def read(log: Log, wanted: Wanted) -> pa.Table:
     """One table in memory, in file order. Where files differ in a column's type, it is untyped."""
-    tables = [table for source in sources(log) for table in chunks(source, wanted)]
+    tables = list(whole_chunks(log, wanted))
     if len({tuple(table.column_names) for table in tables}) > 1:
         raise UserError("The files do not all have the same columns.")
-    tables, whole = [table for table in tables if len(table)] or tables[:1], {}
+    tables = [table for table in tables if len(table)] or tables[:1]
+    whole = {}
     for role in tables[0].column_names:
         mixed = len({table[role].type for table in tables}) > 1
         each = [ids.untyped(table[role]) if mixed else table[role] for table in tables]
@@ -149,105 +181,14 @@ def read(log: Log, wanted: columns.Wanted) -> pa.Table:
     return pa.table(whole)
 
 
-def without_blank_rows(table: pa.Table) -> pa.Table:
+def _without_blank_rows(table: pa.Table) -> pa.Table:
     """Spreadsheets save an empty row as its separators."""
     blank = np.ones(len(table), bool)
     for column in table.columns:
+        if column.type in (ids.UNTYPED, pa.string()):
+            blank &= pc.equal(pc.binary_length(column), 0).fill_null(True).to_numpy()
+        else:
+            blank &= column.is_null().to_numpy()
         if not blank.any():
             return table
-        text = column.type in (ids.UNTYPED, pa.string())
-        blank &= (
-            pc.equal(pc.binary_length(column), 0).fill_null(True) if text else column.is_null()
-        ).to_numpy()
     return table.filter(~blank)
-
-
-def read_ids(source: Log, role: str, column: str | None) -> pa.ChunkedArray:
-    """The ids in a table's `role` column, or in its only column, which needs no header."""
-    return read(source, {role: column})[role]
-
-
-def _from_memory(frame: Any, wanted: columns.Wanted) -> pa.Table:
-    frame = frame.collect() if hasattr(frame, "collect_schema") and hasattr(frame, "collect") else frame
-    if not hasattr(frame, "columns"):
-        raise UserError(f"A log is a path, an Arrow table or a data frame, not {type(frame).__name__}.")
-    names = list(getattr(frame, "column_names", frame.columns))
-    places = columns.choose([str(name) for name in names], wanted, "the table")
-    try:
-        found = {role: frame[names[place]] for role, place in places.items()}
-        return pa.table(found, metadata=columns.noted([str(name) for name in names], places))
-    except pa.ArrowException as error:
-        raise UserError(f"A column of the table mixes types: {error}") from error
-
-
-def _from_parquet(file: pa.NativeFile, source: Source, wanted: columns.Wanted) -> Iterator[pa.Table]:
-    """Folders named `key=value` on its path are columns too, as Hive and Spark write them."""
-    with file:
-        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False)
-        own, folders = parquet.schema_arrow.names, re.findall(r"([^/=]+)=([^/]*)(?=/)", source.name)
-        keys = {
-            key: unquote(value).replace(_HIVE_NULL, "").encode() for key, value in folders if key not in own
-        }
-        # A column of the file itself wins over a folder's name.
-        extra = [
-            key
-            for key in keys
-            if not any(columns.matches([key], r, c) and columns.matches(own, r, c) for r, c in wanted.items())
-        ]
-        names = own + ([] if columns.REST in wanted or len(own) == len(wanted) == 1 else extra)
-        places = columns.choose(names, wanted, source.name)
-        stored = [names[place] for place in places.values() if place < len(own)]
-        empty = parquet.schema_arrow.empty_table()
-        for batch in parquet.iter_batches(CHUNK, source.groups, stored) if source.groups else [empty]:
-            found = {
-                role: batch[names[at]]
-                if at < len(own)
-                else pa.repeat(pa.scalar(keys[names[at]], ids.UNTYPED), len(batch))
-                for role, at in places.items()
-            }
-            yield pa.table(found, metadata=columns.noted(names, places))
-
-
-def _from_json(stream: pa.NativeFile, source: Source, wanted: columns.Wanted) -> Iterator[pa.Table]:
-    """Only the wanted fields are parsed, so the others may be anything."""
-    with io.BufferedReader(stream) as lines:
-        if not lines.peek(1).strip():
-            raise UserError(f"{source.name} is empty.")
-        places: dict[str, int] = {}
-        while block := lines.read(_JSON_BYTES):
-            if len(rest := lines.readline(LONGEST_LINE)) == LONGEST_LINE:
-                raise pa.ArrowInvalid(TOO_LONG)
-            if (block := block + rest).isspace():
-                continue
-            if not places:
-                names = json_lines.fields(block, source.name)
-                places = columns.choose(names, wanted, source.name)
-            table = json_lines.parse(block, {role: names[place] for role, place in places.items()})
-            yield table.replace_schema_metadata(columns.noted(names, places))
-
-
-def _files(location: files.Location) -> list[files.Location]:
-    if isinstance(location, Remote):
-        roots: list[files.Location] = [location]
-    elif location.exists():
-        roots = [location]
-    else:
-        roots = [Path(match) for match in sorted(glob.glob(str(location), recursive=True))]
-    found = [file for root in roots for file in _inside(root)]
-    if not found:
-        raise UserError(f"No file was found at {location}.")
-    return list(dict.fromkeys(found))
-
-
-def _inside(root: files.Location) -> list[files.Location]:
-    if not root.is_dir():
-        return [root] if root.is_file() else []
-    filesystem, folder = Source("", None, root).opened
-    entries = filesystem.get_file_info(pyarrow.fs.FileSelector(folder, recursive=True))
-    names = sorted(str(PurePosixPath(entry.path).relative_to(folder)) for entry in entries if entry.is_file)
-    return [root / name for name in names if _visible(name)]
-
-
-def _visible(name: str) -> bool:
-    """Spark and others leave `_SUCCESS` and `.crc` files beside the data."""
-    return not any(part.startswith((".", "_")) and "=" not in part for part in name.split("/"))

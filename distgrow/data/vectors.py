@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data import columns, ids, reader
+from distgrow.data import columns, ids, nested, reader
 from distgrow.data.arrays import stretches
 from distgrow.data.filters import renumbered
+from distgrow.data.numeric import numbers
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import numbers
+from distgrow.data.sources import Log
 from distgrow.errors import UserError
 from distgrow.scratch import large_array
 
@@ -18,19 +19,17 @@ _ROWS = 1 << 16  # converted at a time
 Described = tuple[pa.Array, np.ndarray]  # ids, and their unit vectors in fp16
 
 
-def read_vectors(source: reader.Log) -> Described:
+def read_vectors(source: Log, column: str | None = None) -> Described:
     """From a table with an item column, and either a column of lists or a column for each number."""
-    names, parts = [], []
-    for table in (
-        reader.without_blank_rows(table)
-        for each in reader.sources(source)
-        for table in reader.chunks(each, {"item": None, columns.REST: None})
-    ):
+    roles = {"item": None, columns.REST: None} if column is None else {"item": None, "vector": column}
+    names = []
+    parts = []
+    for table in reader.whole_chunks(source, columns.Wanted(roles), explode=False):
         names.append(table.select(["item"]))
         parts += [_unit(_matrix(table[some])) for some in stretches(len(table), _ROWS)]
     if not parts or len({part.shape[1] for part in parts}) > 1:
         raise UserError("The item vectors must all have one length, and there must be some.")
-    codes, known = ids.encode(reader.read(names, {"item": None})["item"], "item")
+    codes, known = ids.encode(reader.read(names, columns.Wanted({"item": None}))["item"], "item")
     if len(known) < np.count_nonzero(codes >= 0):
         raise UserError(f"Item {known[np.bincount(codes[codes >= 0]).argmax()]} has more than one vector.")
     vectors, done = _zeros(len(known) + 1, parts[0].shape[1]), 0
@@ -45,12 +44,15 @@ def _zeros(rows: int, width: int) -> np.ndarray:
 
 def _matrix(table: pa.Table) -> np.ndarray:
     others = table.drop_columns("item")
-    lists = [column for column in others.columns if pa.types.is_nested(column.type)]
-    if len(lists) > 1 or not others.num_columns:
+    lists = [name for name in others.column_names if nested.is_list(others[name].type)]
+    if len(lists) > 1:
+        both = " and ".join(repr(name.removeprefix(columns.REST)) for name in lists)
+        raise UserError(f"{both} could each be the item vectors. Choose with --vector-column.")
+    if not others.num_columns or (not lists and "vector" in others.column_names):
         raise UserError("The item vectors need one column of lists, or a column for each number.")
     if not lists:
         return np.stack([numbers(others[name], f"vectors' {name[1:]!r}") for name in others.column_names], 1)
-    column = lists[0].combine_chunks()
+    column = others[lists[0]].combine_chunks()
     if column.null_count or len(column.value_lengths().unique()) > 1:
         raise UserError("The item vectors must all have one length. Leave out the items that have none.")
     return numbers(pa.chunked_array([column.flatten()]), "vector").reshape(len(table), -1)
@@ -72,10 +74,7 @@ def with_items(data: Prepared, more: list[pa.Array], given: list[Described], fol
     """The catalog gains the `more` ids and the described ones. A later vector replaces an earlier one."""
     if len({vectors.shape[1] for _, vectors in given}) > 1:
         raise UserError("The new item vectors are not as long as those that the data already has.")
-    every = [data.item_ids, *more, *(names for names, _ in given)]
-    kind = every[0].type if len({names.type for names in every}) == 1 else ids.TEXT
-    places, known = ids.numbered(pa.chunked_array([names.cast(kind) for names in every]))
-    ours, *others = np.split(places, np.cumsum(list(map(len, every)))[:-1])
+    (ours, *others), known = ids.united(data.item_ids, [*more, *(names for names, _ in given)], "item")
     items = {"id": known}
     if given:
         matrix = _zeros(len(known), given[0][1].shape[1])

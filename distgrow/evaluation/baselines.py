@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import numba
 import numpy as np
 
-from distgrow.catalog.kernels.vectors import KERNEL, Array, insert
+from distgrow.catalog.kernels.compiling import kernel
+from distgrow.catalog.kernels.vectors import Array, insert
 from distgrow.data.arrays import largest
 from distgrow.data.histories import Histories
 from distgrow.memory.counting import REACH, Occurrences, in_parts, strength, tally
@@ -57,7 +57,7 @@ def transitions(training: Histories, items: int, asked: Histories) -> Ranking:
     return rank
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _first_unseen(order: Array, place: Array, item: Array, start: Array, stop: Array, items: Array) -> None:
     met_in = np.full(len(order) + 1, -1, np.int32)
     for case in range(len(start)):
@@ -71,7 +71,7 @@ def _first_unseen(order: Array, place: Array, item: Array, start: Array, stop: A
                     break
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _count(
     events: Array, places: Array, first: Array,
     slots: Array, met: Array, counts: Array, offsets: Array, columns: Array, weights: Array,
@@ -85,7 +85,7 @@ def _count(
             columns[offsets[a] + at], weights[offsets[a] + at] = met[at], strength(counts, at) / total
 
 
-@numba.njit(nogil=True, **KERNEL)
+@kernel
 def _rank(
     offsets: Array, columns: Array, weights: Array, number: Array, item: Array, start: Array, stop: Array,
     drop_seen: bool, items: Array, scores: Array, cases: Array, sums: Array,

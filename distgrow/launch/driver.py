@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import ray
 
+from distgrow import process
 from distgrow.errors import UserError, WorkerError
 from distgrow.launch import resources
 from distgrow.launch.job import Cluster
@@ -66,7 +67,8 @@ class _Replies(logging.Handler):
 def main() -> None:
     replies, cluster = _Replies(os.fdopen(os.dup(1), "wb")), pickle.load(sys.stdin.buffer)
     os.dup2(2, 1)
-    logger.handlers = [replies]
+    process.owned = True
+    logger.logger.addHandler(replies)
     calls: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_watch_launcher, args=(cluster, calls)).start()
     while True:

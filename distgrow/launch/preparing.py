@@ -10,7 +10,7 @@ import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distgrow import files
-from distgrow.data import preparing, reader
+from distgrow.data import preparing, sources
 from distgrow.errors import UserError
 from distgrow.launch.job import Cluster
 from distgrow.messages import logger
@@ -45,11 +45,11 @@ def _seen_by_all(locations: list[files.Location]) -> bool:
 def prepare(cluster: Cluster, request: preparing.Request, out: files.Location) -> dict[str, Any]:
     ray.data.DataContext.get_current().enable_progress_bars = False
     shared = files.beside(out, f".{out.name}-{uuid.uuid4().hex[:8]}{files.UNFINISHED}")
-    sources = [s.location for log in request.logs.values() for s in reader.sources(log) if s.location]
+    inputs = [s.location for log in request.logs.values() for s in sources.find(log) if s.location]
     try:
         files.write_json(shared / "probe.json", {})
         workshop = preparing.Workshop(files.scratch_near(out))
-        if _seen_by_all([shared / "probe.json", *dict.fromkeys(sources)]):
+        if _seen_by_all([shared / "probe.json", *dict.fromkeys(inputs)]):
             workshop = preparing.Workshop(workshop.folder, _on_ray_data, shared)
             logger.info("Preparing on Ray Data, with %d CPUs.", ray.cluster_resources().get("CPU", 0))
         else:

@@ -8,6 +8,7 @@ import ray
 
 from distgrow.errors import UserError
 from distgrow.launch.job import Cluster, Crew
+from distgrow.uris import redacted
 
 _CPU_WORKERS_A_NODE = 4  # by default; each then takes several threads
 
@@ -21,7 +22,7 @@ def connect(address: str) -> None:
             socket.create_connection((url.hostname, url.port), timeout=10).close()
         ray.init(address=address)
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot reach a Ray cluster at {address}: {error}") from error
+        raise UserError(redacted(f"Cannot reach a Ray cluster at {address}: {error}", [address])) from None
 
 
 def crew_of(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> Crew:

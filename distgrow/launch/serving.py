@@ -4,22 +4,29 @@ from typing import Any
 
 from ray import serve
 
+from distgrow import files
 from distgrow.errors import UserError
 
 
 def application(arguments: dict[str, Any]) -> Any:
     """Each replica holds the whole model, and has one CPU."""
-    if "run" not in arguments or set(arguments) - {"run", "rerank", "replicas"}:
-        raise UserError("The application takes run=RUN, and perhaps rerank=RUN and replicas=N.")
+    if "run" not in arguments or set(arguments) - {"run", "rerank", "replicas", "unfinished"}:
+        raise UserError(
+            "The application takes run=RUN, and perhaps rerank=RUN, replicas=N and unfinished=true."
+        )
+    unfinished = str(arguments.get("unfinished")).lower() == "true"
+    folders = {
+        key: files.absolute(files.locate(arguments[key])) for key in ("run", "rerank") if key in arguments
+    }
 
     def built() -> Any:
-        from distgrow import files
         from distgrow.recommendation.model import Model
+        from distgrow.run.checkpoint import require_finished
         from distgrow.run.folder import Run
         from distgrow.serving import app
 
-        reranker = Run(files.locate(arguments["rerank"])) if "rerank" in arguments else None
-        return app.application(Model(Run(files.locate(arguments["run"])), None, reranker))
+        runs = {key: require_finished(Run(path, private=True), unfinished) for key, path in folders.items()}
+        return app.application(Model(runs["run"], None, runs.get("rerank")))
 
     # Serve's own limit is five requests at a time, which would leave nothing to batch.
     options = {

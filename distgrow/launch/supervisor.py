@@ -48,7 +48,9 @@ def _stopping_gently(run: Run) -> Iterator[threading.Event]:
         logger.warning("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
 
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, request) for number in signals}
+    handlers = {
+        number: signal.signal(number, request) for number in signals if signal.getsignal(number) is not None
+    }
     try:
         yield asked
     finally:

@@ -17,7 +17,7 @@ from distgrow.launch.job import Crew, Workers, worker_range
 from distgrow.launch.launcher import local_crew
 from distgrow.launch.training import check_room
 from distgrow.messages import logger
-from distgrow.run import checkpoint, claim
+from distgrow.run import claim
 from distgrow.run.folder import Run
 from distgrow.training import planning
 from distgrow.training.course import Material
@@ -107,7 +107,6 @@ def _described(
     if search.method == "grid":
         grid(space.trained)
     if trained:
-        checkpoint.delivered_steps(trained)
         trained.check_same(base, material.fingerprint)
         if trained.data.new is not None and space.trained:
             raise UserError("A run that continued another can only have its ranking settings swept.")
@@ -115,6 +114,7 @@ def _described(
         "kind": material.kind,
         "metric": "NDCG@10" if sizes else "NDCG@3",
         "data": material.fingerprint,
+        "parent": material.parent,
         "sizes": sizes and asdict(sizes),
         "settings": base.flat(),
         "space": space.varied,
@@ -158,6 +158,7 @@ def _check_same(sweep: Sweep, record: dict[str, Any]) -> None:
         return
     then = sweep.recorded
     changed = [name for name in ("data", "space", "search", "pruning") if then[name] != record[name]]
+    changed += ["--from"] if then.get("parent", record["parent"]) != record["parent"] else []
     free = {key for key, declared in DECLARED.items() if declared.metadata["may_change"]} - _COMPARED
     changed += [
         key
@@ -190,7 +191,8 @@ def _conclude(sweep: Sweep) -> list[Trial]:
     sweep.tidy(trials)
     mark, source = sweep.best / "trial.json", Run(sweep.run_folder(best.number), shared=sweep.shared)
     if not (mark.exists() and files.read_json(mark)["number"] == best.number):
-        files.remove(sweep.best)
+        files.remove(mark)
+        Run(sweep.best).remove()
         source.copy_to(Run(sweep.best))
         with files.atomic(sweep.best / "settings.yaml") as draft:
             draft.write_text(yaml.safe_dump(source.settings.flat(), sort_keys=False))

@@ -40,14 +40,14 @@ def fit_run(
     """Returns where training ended. A `brief` job learns only a small part of its data."""
     run, long_job = Run(folder), False
     settings = material.settle(changes, run.stored_settings(material.kind))
-    run.check_same(settings, material.fingerprint)
+    run.check_same(settings, material.fingerprint, material.parent)
     if cluster_address(address) is None:  # before anything is written
         long_job = not brief and _is_long(material.sizes, settings, workers)
         check_room(material.sizes, settings, local_crew(workers, settings.train.device, long_job))
 
     def begin() -> None:
-        run.check_same(settings, material.fingerprint)
-        run.record(settings, material.fingerprint, material.kind)
+        run.check_same(settings, material.fingerprint, material.parent)
+        run.record(settings, material.fingerprint, material.kind, material.parent)
         material.store(run)
         files.remove(run.stop_request)
 
@@ -60,10 +60,11 @@ def fit_run(
         with launched(run, workers, settings.train.device, address, long_job) as launch:
             check_room(material.sizes, settings, launch.crew)
             begin()
+            files.remove(run.metrics)
             with console.following(run):
                 material.hand_over(run)
                 state = supervised(launch, "distgrow.training.loop:train")
-        files.remove(run.metrics)
+        files.remove(run.metrics)  # it may have been evaluated meanwhile
     return state
 
 

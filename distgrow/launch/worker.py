@@ -17,6 +17,7 @@ import ray.train
 from ray.experimental import internal_kv
 from ray.train.collective import broadcast_from_rank_zero
 
+from distgrow import process
 from distgrow.errors import Stalled, UserError
 from distgrow.launch.job import Cluster, Job
 from distgrow.messages import logger
@@ -30,6 +31,7 @@ _ROLL_CALL = 5  # seconds
 
 
 def take_threads(cluster: Cluster, threads: int) -> None:
+    process.owned = True
     if cluster.address is None and cluster.home is not None:
         os.environ["HOME"] = cluster.home
     os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(threads)
@@ -51,7 +53,7 @@ def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
         logging.handlers.BufferingHandler(1000),
     )
     heard.setLevel(logging.WARNING)
-    logger.addHandler(heard)
+    logger.logger.addHandler(heard)
     run = Run(
         job.run,
         job.token,

@@ -8,7 +8,8 @@ import numba
 import numpy as np
 import torch
 
-from distgrow.catalog.kernels.vectors import HELPER, INLINE, KERNEL, Array, insert
+from distgrow.catalog.kernels.compiling import HELPER, INLINE, kernel
+from distgrow.catalog.kernels.vectors import Array, insert
 from distgrow.catalog.tree import Tree
 from distgrow.data.histories import Histories
 
@@ -53,7 +54,7 @@ class Occurrences(NamedTuple):
         )
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _list(
     item: Array, start: Array, stop: Array, number: Array, low: int, cursor: Array, places: Array
 ) -> None:
@@ -125,7 +126,7 @@ def tally(events: Array, places: Array, slots: Array, met: Array, counts: Array)
     return found
 
 
-@numba.njit(nogil=True, **KERNEL)
+@kernel
 def _strongest(
     events: Array, places: Array, first: Array, wanted: Array, row: Array, count: Array,
     slots: Array, met: Array, counts: Array, sizes: Array, entries: Array, late: Array,

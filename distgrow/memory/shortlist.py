@@ -4,8 +4,10 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 
-from distgrow.catalog.kernels.vectors import HELPER, INLINE, KERNEL, Array, insert, threads
+from distgrow.catalog.kernels.compiling import HELPER, INLINE, parallel_kernel
+from distgrow.catalog.kernels.vectors import Array, insert
 from distgrow.data.histories import Histories
 from distgrow.memory.counting import CODE_SCALE, KINDS, NEIGHBOURS, slot_of
 from distgrow.memory.transitions import Transitions
@@ -32,7 +34,7 @@ def shortlist(
     evidence = np.zeros((*items.shape, EVIDENCE), np.float32)
     _shortlists(
         histories.item, histories.start, histories.stop, *transitions.fetch(tree.row[last]),
-        tree.row, tree.count, keep_seen, items, evidence, min(len(last), threads()),
+        tree.row, tree.count, keep_seen, items, evidence, min(len(last), torch.get_num_threads()),
     )  # fmt: skip
     evidence[..., LATE] = (
         (transitions.late(tree.row[items]) + 0.3) / (evidence[..., EVENTS] + 1) * (items >= 0)
@@ -98,7 +100,7 @@ def _shortlist_users(
                 facts[LAST_EVENTS], facts[LENGTH] = count[row[history[-1]]], len(history)
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _shortlists(
     item: Array, start: Array, stop: Array, entries: Array, low: Array, high: Array,
     row: Array, count: Array, keep_seen: bool, items: Array, evidence: Array, parts: int,

@@ -51,6 +51,10 @@ class Transitions:
     pieces: list[Piece]  # they cover this shard
     release: Callable[[], None] | None = None  # of the pages that a request has read
 
+    def __reduce__(self) -> tuple[type, tuple[Table, list[Piece]]]:
+        """A copy holds its pieces in memory, so it has no pages to release."""
+        return Transitions, (self.table, self.pieces)
+
     def _held(self, rows: np.ndarray) -> Iterator[tuple[Piece, slice, np.ndarray]]:
         """Each piece, the stretch of the sorted `rows` that this worker holds in it, and their places."""
         for piece in self.pieces:

@@ -2,6 +2,7 @@
 
 import functools
 from importlib import import_module
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,7 @@ class Encoder(nn.Module):
         """`fused` takes the Numba kernels, which run on CPUs only."""
         super().__init__()
         self.heads = settings.heads
-        self.kernels = import_module("distgrow.model.fused" if fused else "distgrow.model.plain")
+        self._kernels = "distgrow.model.fused" if fused else "distgrow.model.plain"
         length, dim = chosen(settings.history), chosen(settings.dim)
         width, reach = dim // settings.heads, settings.convolution
         self.taps = nn.Parameter(torch.zeros(reach, dim)) if reach else None
@@ -54,6 +55,11 @@ class Encoder(nn.Module):
         # Queries and keys both pass through `turns`, so it carries attention's 1/√width too.
         turns = torch.stack([angles.cos(), angles.sin()], 1) * width**-0.25
         self.register_buffer("turns", turns, persistent=False)
+
+    @property
+    def kernels(self) -> ModuleType:
+        """Kept by its name, since a module cannot be pickled."""
+        return import_module(self._kernels)
 
     def forward(self, x: Tensor, user: Index, keys: Index | None = None, last: bool = False) -> Tensor:
         """Embeddings [rows, length, dim] → user vectors at every position, or only at the `last`.

@@ -1,6 +1,7 @@
 """A trained model, in the user's own ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from distgrow.catalog.team import Team
 from distgrow.catalog.topk import log_probabilities
 from distgrow.config import chosen
-from distgrow.data import ids, preparing, reader
+from distgrow.data import account, ids, preparing, recent, sources
 from distgrow.data.arrays import offsets_of
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
-from distgrow.data.recent import recent_counts
+from distgrow.data.request import Request
 from distgrow.errors import UserError
+from distgrow.guest import PickledWhole, entry_point
 from distgrow.messages import logger
 from distgrow.recommendation import vectors
 from distgrow.recommendation.ranking import Ranker, chunks
@@ -26,7 +28,21 @@ from distgrow.run.loading import load_network, with_memory
 _LEAST_SCORE = -40.0
 
 
-class Model:
+@dataclass
+class _Popularity:
+    """Counted at the first user who needs it."""
+
+    data: Prepared
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return recent.popularity(self.data)
+
+    def __call__(self) -> np.ndarray:
+        return self._counts
+
+
+class Model(PickledWhole):
     """What `distgrow.train` and `distgrow.load` return."""
 
     def __init__(self, run: Run, team: Team | None = None, reranker: Run | None = None) -> None:
@@ -39,27 +55,22 @@ class Model:
             self._reranker = ListModel(reranker)
             self._reranker.warn_if_unused()
         self._model = with_memory(run, self.network)
-        self._ranker = Ranker(self._model, popularity=lambda: self._recent)
+        self._popularity = _Popularity(run.data)
+        self._ranker = Ranker(self._model, popularity=self._popularity)
         self.users, self.items = ids.Index(run.data.user_ids), ids.Index(run.data.item_ids)
         self._everyone = Histories(run.data.item, run.data.offsets[:-1], run.data.offsets[1:])
-
-    @cached_property
-    def _recent(self) -> np.ndarray:
-        """Counts among the latest events. All events break ties."""
-        tree = self.network.tree
-        ever = tree.count[tree.row]
-        return recent_counts(self.run.data, self._everyone) + (ever + 1) / (ever.max() + 2)
 
     def recommend(self, users: Any = None, k: int = 10, **options: Any) -> pa.Table:
         """A table of `user_id, rank, item_id, score`. The options are those of `stream`."""
         return pa.concat_tables(self.stream(users, k, **options))
 
+    @entry_point
     def stream(
         self,
         users: Any = None,
         k: int = 10,
         *,
-        history: reader.Log = None,
+        history: sources.Log = None,
         items: Any = None,
         exclude: Any = None,
         keep_seen: bool | None = None,
@@ -70,22 +81,23 @@ class Model:
         They are for `users` (ids, or a file of them), or the users of the log `history`, or else everyone.
         `items` and `exclude` (ids, or files) limit the candidates. `score` is the log probability of the next
         item. With `users` or `history`, the column `popular` marks those who have no known event. `reading`
-        takes `user_column`, `item_column`, `time_column` and `time_format`.
+        takes `user_column`, `item_column`, `time_column`, `time_format` and `separator`.
         """
         if users is not None and history is not None:
             raise UserError("Give users or a history, not both.")
-        request, k = preparing.Request(history, **reading), self._checked(k)
+        request = request_for(self.run, history, reading)
+        k = self._checked(k)
         if history is None:
-            names, histories = self._stored(users, request.wanted["user"])
+            names, histories = self._stored(users, request)
         else:
             names, histories = self._brought(
-                history if isinstance(history, Prepared) else preparing.prepare(request)
+                history if isinstance(history, Prepared) else read_history(request)
             )
         if strangers := int((histories.lengths == 0).sum()):
             logger.warning(
                 "%d of %d users have no known event, and get recently popular items.", strangers, len(names)
             )
-        ranker = self.ranker(*self._limits(items, exclude, request.wanted["item"]))
+        ranker = self.ranker(*self._limits(items, exclude, request))
         for chunk in chunks(histories, k):
             found, scores = self.rank(ranker, histories[chunk], k, keep_seen, names[chunk])
             table, user = self._listed("user_id", names[chunk], "item_id", found, scores)
@@ -96,10 +108,12 @@ class Model:
         """A table of `item_id, rank, similar_item_id, score`, by the cosine of the items' vectors."""
         return pa.concat_tables(self.stream_similar(items, k, **options))
 
+    @entry_point
     def stream_similar(
-        self, items: Any = None, k: int = 10, *, item_column: str | None = None
+        self, items: Any = None, k: int = 10, *, item_column: str | None = None, separator: str | None = None
     ) -> Iterator[pa.Table]:
-        asked = np.arange(len(self.items.known)) if items is None else self._known_items(items, item_column)
+        request = request_for(self.run, None, {"item_column": item_column, "separator": separator})
+        asked = np.arange(len(self.items.known)) if items is None else self._known_items(items, request)
         for some, found, scores in vectors.nearest(self.network, asked, self._checked(k)):
             yield self._listed("item_id", self.items.known.take(some), "similar_item_id", found, scores)[0]
 
@@ -111,6 +125,7 @@ class Model:
         """`user_id, vector`: what the encoder makes of each user's history."""
         return pa.concat_tables(self.stream_vectors("user"))
 
+    @entry_point
     def stream_vectors(self, role: str) -> Iterator[pa.Table]:
         index = self.items if role == "item" else self.users
         parts = (
@@ -125,7 +140,7 @@ class Model:
     def ranker(self, items: np.ndarray | None, excluded: np.ndarray | None) -> Ranker:
         if items is None and excluded is None:
             return self._ranker
-        return Ranker(self._model, items, excluded, lambda: self._recent)
+        return Ranker(self._model, items, excluded, self._popularity)
 
     def rank(
         self,
@@ -179,10 +194,10 @@ class Model:
         columns = [names.take(row), place + 1, self.items.known.take(found[row, place]), scores[row, place]]
         return pa.table(columns, names=[owner, "rank", listed, "score"]), row
 
-    def _stored(self, users: Any, column: str | None) -> tuple[pa.Array, Histories]:
+    def _stored(self, users: Any, request: Request) -> tuple[pa.Array, Histories]:
         if users is None:
             return self.users.known, self._everyone
-        names = given_ids(users, "user", column)
+        names = given_ids(users, "user", request)
         if not len(names):
             raise UserError("No user ids were given.")
         found = self.users.find(names)
@@ -197,13 +212,13 @@ class Model:
         return log.user_ids, Histories(item[item >= 0], offsets[:-1], offsets[1:])
 
     def _limits(
-        self, items: Any, exclude: Any, column: str | None
+        self, items: Any, exclude: Any, request: Request
     ) -> tuple[np.ndarray | None, np.ndarray | None]:
-        allowed = None if items is None else self._known_items(items, column)
-        return allowed, None if exclude is None else self._known_items(exclude, column, needed=False)
+        allowed = None if items is None else self._known_items(items, request)
+        return allowed, None if exclude is None else self._known_items(exclude, request, needed=False)
 
-    def _known_items(self, items: Any, column: str | None, needed: bool = True) -> np.ndarray:
-        found = self.items.find(given_ids(items, "item", column))
+    def _known_items(self, items: Any, request: Request, needed: bool = True) -> np.ndarray:
+        found = self.items.find(given_ids(items, "item", request))
         if needed and (found < 0).all():
             raise UserError(
                 "None of the given items is in the model's catalog."
@@ -215,10 +230,22 @@ class Model:
         return found[found >= 0]
 
 
-def given_ids(given: Any, role: str, column: str | None) -> pa.Array:
+def request_for(run: Run, history: sources.Log, reading: Mapping[str, Any]) -> Request:
+    """A request's files are read by the columns of the run's log, where they have those."""
+    precedent = replace(preparing.precedent_of(run.data), passed_over=())
+    return Request(history, **reading, precedent=precedent)
+
+
+def read_history(request: Request) -> Prepared:
+    history = preparing.prepare(request)
+    account.announce_dropped(history)
+    return history
+
+
+def given_ids(given: Any, role: str, request: Request) -> pa.Array:
     """The distinct ids of a list, a table or a file, in their order."""
-    if reader.is_named(given) or hasattr(given, "columns"):
-        return ids.listed(reader.read_ids(given, role, column), role)
+    if sources.is_named(given) or hasattr(given, "columns"):
+        return request.listed_ids(given, role)
     try:
         values = pa.chunked_array([given])
     except (pa.ArrowException, TypeError, OverflowError):

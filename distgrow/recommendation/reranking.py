@@ -1,7 +1,6 @@
 """A trained reranker: on logged lists, and as the second stage of a recommender."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,18 +8,18 @@ import pyarrow as pa
 
 from distgrow.catalog.team import Team
 from distgrow.config import chosen
-from distgrow.data import preparing, reader
 from distgrow.data.arrays import offsets_of, owners, ranges, runs_within
 from distgrow.data.histories import Histories
-from distgrow.data.prepared import Prepared
+from distgrow.data.sources import Log
 from distgrow.errors import UserError
+from distgrow.guest import PickledWhole, entry_point
 from distgrow.messages import logger
 from distgrow.rerank import metrics, ordering
 from distgrow.rerank.earlier import Earlier
 from distgrow.rerank.inputs import Inputs
 from distgrow.rerank.lists import Lists, Named
 from distgrow.rerank.network import Reranker
-from distgrow.rerank.reading import read_lists
+from distgrow.rerank.reading import read_history, read_lists
 from distgrow.run import checkpoint
 from distgrow.run.folder import RERANKER, Run
 from distgrow.run.lists import StoredLists
@@ -52,35 +51,32 @@ def stage_scores(stage: "Model", lists: Lists) -> np.ndarray:
     return scores
 
 
-class ListModel:
+class ListModel(PickledWhole):
     """What `distgrow.load` returns for a reranker's run."""
 
     def __init__(self, run: Run) -> None:
         run.expect(RERANKER)
-        self.run, self._stored = run, StoredLists(run.data_folder)
+        self.run, self._stored = run, StoredLists(run.data_folder, run.private)
         self.network = Reranker(run.settings, self._stored.vocabulary.tree(1), Team())
         self.step = checkpoint.load(run, checkpoint.delivered_steps(run), self.network)
         self.validation = checkpoint.read_state(run).best
         self.used = bool(self.validation) and ordering.beats_start(self.validation)
+        self.candidates = int(self._stored.facts["candidates"])  # of a recommender's best, that it looks at
+        self._history = self._stored.history
+        self._stage: Model | None = None
+        if self._stored.stage:
+            from distgrow.recommendation import model
 
-    @cached_property
-    def _stage(self) -> "Model | None":
-        from distgrow.recommendation.model import Model
-
-        return Model(self._stored.stage) if self._stored.stage else None
+            self._stage = model.Model(self._stored.stage)
 
     def _inputs(self, lists: Lists) -> Inputs:
         if self._stage:
             lists = replace(lists, score=stage_scores(self._stage, lists))
         return Inputs(lists, self._stored.vocabulary, self.run.settings)
 
-    def _read(
-        self, source: reader.Log, history: reader.Log, feedback: bool, reading: dict[str, Any]
-    ) -> Lists:
+    def _read(self, source: Log, history: Log, feedback: bool, reading: dict[str, Any]) -> Lists:
         table = read_lists(source, feedback, **reading)
-        events: Prepared | None = (
-            self._stored.history if history is None else preparing.prepare(preparing.Request(history))
-        )
+        events = self._history if history is None else read_history(history, reading)
         if history is None and events and "user" not in table.column_names:
             logger.warning("The lists have no user column, so the users' histories cannot be read.")
             events = None
@@ -92,7 +88,8 @@ class ListModel:
                 "The reranker did not beat the starting order on validation, so that order is kept."
             )
 
-    def apply(self, lists: reader.Log, *, history: reader.Log = None, **reading: Any) -> pa.Table:
+    @entry_point
+    def apply(self, lists: Log, *, history: Log = None, **reading: Any) -> pa.Table:
         """A table of `list_id, position, item`. `history` replaces the events that training was given."""
         read = self._read(lists, history, False, reading)
         self.warn_if_unused()
@@ -100,7 +97,8 @@ class ListModel:
             ordering.reorder(self.network, self._inputs(read)) if self.used else read.shown_rows
         )
 
-    def evaluate(self, lists: reader.Log, *, history: reader.Log = None, **reading: Any) -> dict[str, Any]:
+    @entry_point
+    def evaluate(self, lists: Log, *, history: Log = None, **reading: Any) -> dict[str, Any]:
         """The reranker's own order against the starting one, even where `apply` would not use it."""
         read = self._read(lists, history, True, reading)
         if not (judged := len(metrics.groups(read))):
@@ -108,11 +106,6 @@ class ListModel:
         report = ordering.evaluate(self.network, self._inputs(read))
         means = {name: figure["mean"] for name, figure in report["reranked"].items()}
         return {"lists": len(read), "judged": judged, "used": self.used, **means, **report}
-
-    @property
-    def candidates(self) -> int:
-        """How many of a recommender's best it looks at."""
-        return int(self._stored.facts["candidates"])
 
     def reorder(
         self,

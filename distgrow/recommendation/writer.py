@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet
 
 from distgrow import files
 from distgrow.errors import UserError
+from distgrow.spreadsheets import CsvWriter
 
-_WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
+_WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": CsvWriter}
 
 
 def check_name(path: files.Location) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgrow.data import clocks, times
 from distgrow.data.arrays import owners
 from distgrow.data.histories import Histories
 from distgrow.data.ids import Index
@@ -58,12 +59,12 @@ class Earlier:
 
 def _moments(of_events: pa.ChunkedArray, of_lists: pa.ChunkedArray) -> np.ndarray:
     """The times of the events and then of the lists, as small numbers in the same order."""
-    try:
-        both = pa.concat_tables(
-            [pa.table({"t": t}) for t in (of_events, of_lists)], promote_options="permissive"
-        )
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+    if clocks.is_number(of_events.type) != clocks.is_number(of_lists.type):
         raise UserError(
             f"Cannot compare the lists' times, like {of_lists[0]}, with the history's, like {of_events[0]}."
-        ) from error
-    return pc.rank(both["t"], tiebreaker="dense").to_numpy().astype(np.int64)
+        )
+    clocks.check_same_unit({"the lists": of_lists, "the history": of_events})
+    far = times.beyond_nanoseconds(of_events) or times.beyond_nanoseconds(of_lists)
+    kind = times.common_type([of_events.type, of_lists.type], far)
+    chunks = [chunk for each in (of_events, of_lists) for chunk in times.cast(each, kind).chunks]
+    return pc.rank(pa.chunked_array(chunks, kind), tiebreaker="dense").to_numpy().astype(np.int64)

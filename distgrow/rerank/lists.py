@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from distgrow.data import ids, times
 from distgrow.data.arrays import offsets_of, owners, ranges
+from distgrow.data.numeric import numbers
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import numbers
 from distgrow.errors import UserError
 from distgrow.rerank.earlier import Earlier
 

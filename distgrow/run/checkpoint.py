@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -20,6 +22,7 @@ from distgrow.run.folder import Run
 
 _STATE, SHARDS = "state.json", "shards.json"
 DENSE, _OPTIMIZER = "dense.safetensors", "optimizer.safetensors"
+COOLING = 0.15  # an early stop first lets the rate fall to zero, over this share of the steps so far
 
 
 class Sharded(Protocol):
@@ -44,6 +47,13 @@ class State:
     peak: float = 0.0  # of the trend
     best_step: int | None = None
     best: dict[str, float] = field(default_factory=dict)  # validation metrics at `best_step`
+
+    @property
+    def end(self) -> int:
+        """The step at which training will end."""
+        if self.cooling_from is None:
+            return self.planned
+        return min(self.planned, math.ceil(self.cooling_from * (1 + COOLING)))
 
 
 def folder_of(run: Run, step: int) -> Location:
@@ -86,8 +96,7 @@ def save(run: Run, state: State, network: Sharded, optimizer: dict[str, Tensor],
     def commit(written: list[tensors.Checksums]) -> None:
         claim.check(run.path, run.token)
         files.write_json(folder / SHARDS, tensors.record_of(written))
-        for where in (folder, run.checkpoints):
-            files.write_json(where / _STATE, asdict(state))
+        write_state(run, state)
         keep_only(run, state.step, state.best_step, before.step, before.best_step)
 
     try:
@@ -99,6 +108,11 @@ def save(run: Run, state: State, network: Sharded, optimizer: dict[str, Tensor],
                 files.remove(folder)
         kept = f"The checkpoint of step {before.step:,} is unharmed, and the" if before.step else "The"
         raise UserError(f"{str(error).rstrip('.')}. {kept} same command resumes the run.") from error
+
+
+def write_state(run: Run, state: State) -> None:
+    for where in (folder_of(run, state.step), run.checkpoints):
+        files.write_json(where / _STATE, asdict(state))
 
 
 def keep_only(run: Run, *steps: int | None) -> None:
@@ -154,6 +168,38 @@ def load(
 
 def is_whole(run: Run, step: int) -> bool:
     return tensors.is_whole(folder_of(run, step), SHARDS)
+
+
+def identity(run: Run) -> str:
+    """Of the run's model. It is the same wherever the run is moved."""
+    step = delivered_steps(run)[0]
+    shards = folder_of(run, step) / SHARDS
+    weights = shards.read_bytes() if shards.is_file() else b""  # their checksums
+    return hashlib.sha256(f"{run.fingerprint} {run.settings.seed} {step}".encode() + weights).hexdigest()
+
+
+def unfinished_because(run: Run) -> str | None:
+    """Why a run's model is not yet the one that its training will deliver."""
+    delivered = delivered_steps(run)[0]
+    state = read_state(run)
+    if state.step < state.end:
+        return f"has trained {state.step:,} of its {state.end:,} steps"
+    if run.wants_memory and run.remembered().get("step") != delivered:
+        return "has yet to get its transition memory"
+    return None
+
+
+def require_finished(run: Run, unfinished: bool = False) -> Run:
+    """With `unfinished`, a run that was stopped or is still training is taken too, with a warning."""
+    if (reason := unfinished_because(run)) is None:
+        return run
+    if not unfinished:
+        raise UserError(
+            f"{run.path} is unfinished: it {reason}. Its training command resumes it. "
+            "To use it as it is, give --unfinished."
+        )
+    logger.warning("%s is unfinished: it %s.", run.path, reason)
+    return run
 
 
 def delivered_steps(run: Run) -> list[int]:

@@ -15,7 +15,8 @@ from distgrow.files import Location
 from distgrow.remote import Remote
 
 NAMES = LOCK, CLAIMS = ".lock", ".claims"
-BEAT, SILENCE = 1.0, 8.0  # seconds
+BEAT = 1.2  # seconds; GCS takes one write a second to an object
+SILENCE = 8.0
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def claimed(folder: Location, wait: bool = False) -> Iterator[str]:
                 break
             except _Taken:
                 if not wait:
-                    raise UserError(f"Another distgrow is training in {folder}.") from None
+                    raise UserError(f"Another distgrow is training in {folder}, or writing there.") from None
                 time.sleep(random.uniform(0, 2 * BEAT if isinstance(folder, Remote) else 0.2))
         yield token
 

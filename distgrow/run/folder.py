@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,10 +41,10 @@ class Run:
     host: str = "127.0.0.1"  # of this worker
     terminated: Callable[[], bool] = bool  # whether this worker has been told to end
     preempted: Callable[[], bool] = bool  # whether a node has had notice; all workers must ask together
+    private: bool = False  # whether it maps copies of its files, which nothing can change under it
 
     def __post_init__(self) -> None:
-        if isinstance(self.path, Path):
-            self.path = self.path.expanduser().absolute()
+        self.path = files.absolute(self.path)
         self.manifest, self.log = self.path / "run.json", self.path / "train.log"
         self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
         self._maps: list[tensors.Mapped] = []
@@ -55,6 +54,10 @@ class Run:
         self.data_folder, self.split_file = (
             (self.shared or self.path) / name for name in ("data", "split.safetensors")
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What it has read is pickled by value."""
+        return vars(self) | {"_maps": []}
 
     @property
     def catalog(self) -> Location:
@@ -97,6 +100,16 @@ class Run:
         """Of its data."""
         return str(self._recorded["data"])
 
+    @property
+    def parent(self) -> str | None:
+        """The `identity` of the model that it went on from, where that is recorded."""
+        return self._recorded.get("parent")
+
+    @property
+    def wants_memory(self) -> bool:
+        """A run of format 1 has none, and is whole without."""
+        return self.kind == RECOMMENDER and bool(self._recorded["settings"]["model"].get("memory"))
+
     @cached_property
     def _recorded(self) -> dict[str, Any]:
         if not self.manifest.is_file():
@@ -109,7 +122,7 @@ class Run:
 
     @cached_property
     def data(self) -> prepared.Prepared:
-        return prepared.load(self.expect(RECOMMENDER).data_folder)
+        return prepared.load(self.expect(RECOMMENDER).data_folder, self.private)
 
     @cached_property
     def split(self) -> Split:
@@ -130,7 +143,7 @@ class Run:
         )
 
     def _mapped(self, location: Location) -> dict[str, np.ndarray]:
-        self._maps.append(tensors.Mapped(location))
+        self._maps.append(tensors.Mapped(location, private=self.private))
         return self._maps[-1].arrays()
 
     def forget(self) -> None:
@@ -158,12 +171,14 @@ class Run:
         with claim.claimed(self.path) as self.token:
             yield
 
-    def check_same(self, settings: Settings, fingerprint: str) -> None:
-        """Refuse to go on with a run that has other data or settings."""
+    def check_same(self, settings: Settings, fingerprint: str, parent: str | None = None) -> None:
+        """Refuse to go on with a run that has other data, other settings or another parent."""
         if (stored := self.stored_settings()) is None:
             return
         if Run(self.path).fingerprint != fingerprint:
             raise UserError(f"{self.path} holds a run on other data. Choose another --out.")
+        if parent is not None and Run(self.path).parent not in (None, parent):
+            raise UserError(f"{self.path} holds a run that went on from another model. Choose another --out.")
         old, new = stored.flat(), settings.flat()
         if changed := [
             key for key in new if old[key] != new[key] and not DECLARED[key].metadata["may_change"]
@@ -171,8 +186,21 @@ class Run:
             listed = ", ".join(f"{key} is {old[key]} there and {new[key]} here" for key in changed)
             raise UserError(f"{self.path} holds a run with other settings: {listed}. Choose another --out.")
 
-    def record(self, settings: Settings, fingerprint: str, kind: str) -> None:
-        files.write_json(self.manifest, {"kind": kind, "data": fingerprint, "settings": asdict(settings)})
+    def record(self, settings: Settings, fingerprint: str, kind: str, parent: str | None = None) -> None:
+        """Figures that were taken under other settings go first."""
+        if self.manifest.is_file():
+            before = Run(self.path)
+            parent = parent or before.parent
+            if before.settings != settings:
+                files.remove(self.metrics)
+        content = {"kind": kind, "data": fingerprint, "parent": parent, "settings": asdict(settings)}
+        files.write_json(self.manifest, content)
+
+    def remove(self) -> None:
+        """Its own files, the manifest first. What a user has put beside them stays."""
+        own = self.manifest, self.metrics, self.checkpoints, self.memory, self.start, self.tree_file
+        for location in (*own, self.split_file, self.data_folder, self.progress):
+            files.remove(location)
 
     def copy_to(self, other: Run) -> None:
         """As an ordinary run, with all that it shares."""

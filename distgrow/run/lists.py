@@ -20,10 +20,14 @@ from distgrow.run.folder import Run
 @dataclass
 class StoredLists:
     folder: files.Location
+    private: bool = False  # as for a `Run`
 
     def __post_init__(self) -> None:
         self.manifest, self._history = self.folder / "lists.json", self.folder / "history"
-        self._stage, self._start = Run(self.folder / "first-stage"), self.folder / "start.safetensors"
+        self._stage, self._start = (
+            Run(self.folder / "first-stage", private=self.private),
+            self.folder / "start.safetensors",
+        )
 
     def save(
         self, table: pa.Table, vocabulary: Vocabulary, history: Prepared | None, stage: Run | None,
@@ -52,7 +56,7 @@ class StoredLists:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.stored(read_table(self.folder / "vocabulary.arrow"))
+        return Vocabulary.stored(read_table(self.folder / "vocabulary.arrow", self.private))
 
     @cached_property
     def stage(self) -> Run | None:
@@ -61,7 +65,7 @@ class StoredLists:
     @cached_property
     def history(self) -> Prepared | None:
         if prepared.is_prepared(self._history):
-            return prepared.load(self._history)
+            return prepared.load(self._history, self.private)
         return self.stage.data if self.stage and self.facts["users"] else None
 
     @property

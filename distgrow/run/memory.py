@@ -33,7 +33,7 @@ def count(run: Run, team: Team) -> dict[str, Any]:
 
 def transitions(run: Run, record: dict[str, Any], table: Table) -> Transitions:
     """The table may be sharded otherwise than the one that they were counted for."""
-    stored = list(tensors.pieces(run.memory, record, table.low, table.high))
+    stored = list(tensors.pieces(run.memory, record, table.low, table.high, run.private))
 
     def release() -> None:
         for _, _, mapped in stored:

@@ -52,9 +52,13 @@ def write(location: Location, tensors: Mapping[str, Any]) -> Checksums:
 class Mapped(dict[str, Tensor]):
     """A file's tensors, which are read from disk as they are used."""
 
-    def __init__(self, location: Location, checksums: Checksums | None = None) -> None:
+    def __init__(self, location: Location, checksums: Checksums | None = None, private: bool = False) -> None:
         try:
-            with files.fetched(location) as path, safetensors.safe_open(path, "np"), path.open("rb") as file:
+            with (
+                files.fetched(location, private) as path,
+                safetensors.safe_open(path, "np"),
+                path.open("rb") as file,
+            ):
                 if checksums and checksums[location.name] != _checksum(path):
                     raise safetensors.SafetensorError("its checksum differs")
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -93,12 +97,12 @@ def record_of(written: list[Checksums]) -> dict[str, Any]:
 
 
 def pieces(
-    folder: Location, record: dict[str, Any], low: int, high: int
+    folder: Location, record: dict[str, Any], low: int, high: int, private: bool = False
 ) -> Iterator[tuple[int, int, Mapped]]:
     """The pieces that hold any of these rows, each with its own range."""
     for first, last in itertools.pairwise(record["cuts"]):
         if max(first, low) < min(last, high):
-            yield first, last, Mapped(piece(folder, first, last), record.get("checksums"))
+            yield first, last, Mapped(piece(folder, first, last), record.get("checksums"), private)
 
 
 def write_rows(folder: Location, low: int, tensors: Mapping[str, Tensor]) -> Checksums:

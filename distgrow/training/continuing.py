@@ -34,7 +34,6 @@ _CHOSEN_ANEW = ("data.split", "data.split_at", "train.batch", "train.epochs", "t
 
 def inherited(parent: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
     """The parent's settings under the user's, but for those that follow from the amount of new data."""
-    checkpoint.delivered_steps(parent)
     theirs, asked = parent.settings.flat(), parent.settings.updated(changes).flat()
     for key in (key for key in changes if asked[key] != theirs[key] and not key.startswith(_FREE)):
         raise UserError(

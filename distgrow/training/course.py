@@ -13,6 +13,7 @@ class Material(Protocol):
     """Data that has been read, in the command's process."""
 
     kind: str
+    parent: str | None  # the identity of the model that training starts from
     sizes: Sizes | None  # once settled, where memory is worth planning for
 
     @property

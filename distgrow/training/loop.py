@@ -37,8 +37,9 @@ def resumed_pace(run: Run, state: State, steps_per_epoch: int) -> Pace:
 def finished_state(run: Run) -> dict[str, Any] | None:
     """Of a run that has nothing left to do or to repair."""
     course = course_of(run)
-    pace = resumed_pace(run, checkpoint.read_state(run), course.batches().steps_per_epoch)
-    done = pace.state.step >= pace.end and checkpoint.is_whole(run, pace.state.step)
+    stored = checkpoint.read_state(run)
+    pace = resumed_pace(run, stored, course.batches().steps_per_epoch)
+    done = stored.step >= max(stored.end, pace.end) and checkpoint.is_whole(run, stored.step)
     return asdict(pace.state) if done and not course.lacks_ending() else None
 
 
@@ -136,6 +137,8 @@ class _Loop:
                 checkpoint.save(self.run, state, self.network, self.stepper.optimizer.state, self.saved)
                 self.saved, self.saved_at = replace(state), time.monotonic()
                 self.report("checkpoint", step=state.step)
+        if state != self.saved:  # it was shortened to the steps that it had taken already
+            team.first(lambda: checkpoint.write_state(self.run, state))
         return asdict(state) | {"finished": state.step >= self.pace.end}
 
     def agreed(self, loss: float) -> tuple[float, bool, bool]:

@@ -9,7 +9,6 @@ from distgrow.run.checkpoint import State
 WARM_UP = 20  # steps
 DECAY = 0.6  # the share of a run over which the rate falls to zero
 SMOOTHING = 0.2  # the newest validation's share of the trend
-COOLING = 0.15  # an early stop first lets the rate fall to zero, over this share of the steps so far
 
 
 def planned_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
@@ -28,9 +27,7 @@ class Pace:
 
     @property
     def end(self) -> int:
-        if self.state.cooling_from is None:
-            return self.state.planned
-        return min(self.state.planned, math.ceil(self.state.cooling_from * (1 + COOLING)))
+        return self.state.end
 
     def rate(self) -> float:
         state = self.state

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from distgrow.catalog.team import Team
 from distgrow.config import Settings
+from distgrow.data import clocks
 from distgrow.data.prepared import Prepared, hash_texts
 from distgrow.messages import logger
 from distgrow.recommendation.model import Model
@@ -23,6 +23,7 @@ from distgrow.rerank.inputs import Inputs
 from distgrow.rerank.lists import Lists
 from distgrow.rerank.network import Reranker
 from distgrow.rerank.vocabulary import Vocabulary
+from distgrow.run import checkpoint
 from distgrow.run.folder import RERANKER, Run
 from distgrow.run.lists import StoredLists
 from distgrow.training.defaults import Sizes, filled
@@ -38,6 +39,7 @@ class LoggedLists:
 
     def __init__(self, table: pa.Table, history: Prepared | None, stage: Model | None) -> None:
         self._table, self._given_history, self._stage = table, history, stage
+        self.parent = checkpoint.identity(stage.run) if stage else None
         self._users, self._scoring = (
             "user" in table.column_names,
             stage is not None and "score" not in table.column_names,
@@ -70,13 +72,13 @@ class LoggedLists:
 
     def _is_earlier(self, stage: Model) -> bool:
         data = stage.run.data
-        if "time" in data.events.column_names and pa.types.is_temporal(
-            data.time.type
-        ) != pa.types.is_temporal(self._table["time"].type):
+        if "time" not in data.events.column_names:
             return False
-        return "time" in data.events.column_names and bool(
-            pc.less_equal(pc.max(data.time), pc.min(self._table["time"])).as_py()
-        )
+        last, first = (clocks.seconds(times) for times in (data.time, self._table["time"]))
+        if last is not None and first is not None:
+            return bool(last.max() <= first.min())
+        are_plain = last is None and first is None
+        return are_plain and bool(clocks.floats(data.time).max() <= clocks.floats(self._table["time"]).min())
 
     def store(self, run: Run) -> None:
         if (stored := StoredLists(run.data_folder)).manifest.exists():

@@ -32,6 +32,7 @@ class Events:
 
     def __init__(self, data: Prepared, parent: Run | None = None) -> None:
         self.data, self._parent, self.fingerprint = data, parent, data.fingerprint
+        self.parent = checkpoint.identity(parent) if parent else None
 
     def settle(self, changes: Mapping[str, Any], stored: Settings | None) -> Settings:
         asked, data = Settings().updated(changes), self.data
@@ -51,7 +52,7 @@ class Events:
         if not prepared.is_prepared(run.data_folder):
             self.data.save(run.data_folder)
         if not run.split_file.exists():
-            tensors.write(run.split_file, vars(self.split))
+            tensors.write(run.split_file, self.split.arrays())
 
     def hand_over(self, run: Run) -> None:
         del self.data, self.split  # the run's own copy is memory-mapped

@@ -1,6 +1,7 @@
 """What to try next: the defaults first, then a grid's next point, or Optuna's choice from all results."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import optuna
@@ -24,8 +25,18 @@ def _within(values: Values, value: Any) -> bool:
     return bool(value in values if isinstance(values, list) else values["low"] <= value <= values["high"])
 
 
-def study_of(space: Mapping[str, Values], trials: list[Trial]) -> optuna.Study:
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Optuna would announce every study."""
+    before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+def study_of(space: Mapping[str, Values], trials: list[Trial]) -> optuna.Study:
     study, states = optuna.create_study(direction="maximize"), optuna.trial.TrialState
     for trial in trials:
         # A trial that was pruned ranks by how far it came, behind those that finished. A failure comes last.
@@ -49,6 +60,7 @@ def study_of(space: Mapping[str, Values], trials: list[Trial]) -> optuna.Study:
     return study
 
 
+@quietly()
 def next_settings(sweep: Sweep, trials: list[Trial]) -> dict[str, Any] | None:
     """None once the space has nothing that has not been tried."""
     space, base = sweep.space.trained, sweep.recorded["settings"]

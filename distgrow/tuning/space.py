@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distgrow import files
-from distgrow.config import DECLARED, Settings, chosen, parse, read_yaml
+from distgrow.config import DECLARED, Settings, check_limits, chosen, parse, read_yaml
 from distgrow.errors import UserError
 
 # These change no weight, so each trial tries all their combinations on its trained model.
@@ -47,6 +47,7 @@ class Space:
             if key.startswith(("data.", "rerank.split", "rerank.positive")):
                 raise UserError(f"{key} cannot be varied: all trials are judged on the same events.")
             for value in listed(values):
+                check_limits({key: value})
                 if (base.updated({key: value}).fading.rank or 0) > (items or 0):
                     raise UserError(
                         f"fading.rank may be {value:,}, but the catalog has only {items:,} items."

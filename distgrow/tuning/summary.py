@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import optuna
 import pyarrow as pa
-import pyarrow.csv
 from matplotlib.figure import Figure
 
 from distgrow import files
-from distgrow.tuning.search import study_of
+from distgrow.spreadsheets import CsvWriter
+from distgrow.tuning.search import quietly, study_of
 from distgrow.tuning.sweep import FINISHED, Sweep, Trial, winner
 
 
@@ -20,8 +20,9 @@ def write_summary(sweep: Sweep, trials: list[Trial]) -> None:
         | {"host": t.host, "error": t.error}
         for t in trials
     ]
-    with files.atomic(sweep.path / "trials.csv") as draft:
-        pyarrow.csv.write_csv(pa.Table.from_pylist(rows), str(draft))
+    table = pa.Table.from_pylist(rows)
+    with files.atomic(sweep.path / "trials.csv") as draft, CsvWriter(draft, table.schema) as writer:
+        writer.write_table(table)
     for name, figure in (
         ("progress", _progress(trials, sweep.recorded["metric"])),
         ("importance", _importance(sweep, trials)),
@@ -48,6 +49,7 @@ def _progress(trials: list[Trial], metric: str) -> Figure:
     return figure
 
 
+@quietly()
 def importances(sweep: Sweep, trials: list[Trial]) -> dict[str, float]:
     """By PED-ANOVA. Trials rank by how far they came, and then by their score."""
     scored = sorted(

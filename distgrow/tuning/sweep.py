@@ -32,6 +32,7 @@ class Sweep:
     path: Location
 
     def __post_init__(self) -> None:
+        self.path = files.absolute(self.path)
         self.manifest, self.log = self.path / "sweep.json", self.path / "tune.log"
         self.best, self.shared = self.path / "best", self.path / "shared"
         self._records, self._runs = self.path / "trials", self.path / "runs"

@@ -7,23 +7,15 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from distgrow import UserError
 from distgrow.config import Settings
-from distgrow.data import text
 from distgrow.data.preparing import Request, prepare
 from distgrow.data.split import make_split
+from tests.data.logs import sequences
 
 FRAME = pd.DataFrame({"user": [1, 2, 1, 1], "item": ["a", "b:c", "c", "d"], "time": [30, 10, 20, 20]})
 EXPECTED = {1: ["c", "d", "a"], 2: ["b:c"]}
-
-
-def sequences(log, **options):
-    data = prepare(Request(log, **options))
-    items = np.split(np.array(data.item_ids.take(data.item).to_pylist(), object), data.offsets[1:-1])
-    return dict(zip(data.user_ids.to_pylist(), map(list, items), strict=True))
 
 
 def test_double_colons_packings_partitions_and_polars(tmp_path):
@@ -48,13 +40,6 @@ def test_double_colons_packings_partitions_and_polars(tmp_path):
     assert sequences(tmp_path / "ratings.dat", user_column=1, item_column=2, time_column=3) == EXPECTED
 
 
-@given(st.text(":a", max_size=12), st.integers(0, 12))
-def test_double_colons_are_found_across_blocks(line, cut):
-    turn = text._Colons()
-    blocks = [pa.py_buffer(part.encode()) for part in (line[:cut], line[cut:]) if part]
-    assert b"".join(map(turn, [*blocks, pa.py_buffer(b"")])).decode() == line.replace("::", "\x1f")
-
-
 def timed(*times):
     return pa.table({"user": [1] * len(times), "item": range(len(times)), "time": times})
 
@@ -77,6 +62,9 @@ def timed(*times):
         (["2024/1/10 9:00", "2024/1/9 10:00"], None, [1, 0]),
         (["2024-01-02 10:00:00 UTC", "2024-01-02 09:00:00.25 UTC"], None, [1, 0]),
         (["2 Feb 2024", "3 Jan 2024"], "%d %b %Y", [1, 0]),
+        (["2-Feb-24", "3-Jan-24 10:00"], None, [1, 0]),
+        (["February 2, 2024", "Jan 3, 2024 6:30 PM"], None, [1, 0]),
+        (["9999-12-31", "2024-01-02 10:00:00.5", "0001-01-01"], None, [2, 1, 0]),
         ([1_012_024, 2_012_023], "%d%m%Y", [1, 0]),
     ],
 )
@@ -92,7 +80,8 @@ def test_dates_are_read_the_one_way_that_fits_the_whole_column(times, form, orde
         (["13/02/2024", "02/13/2024"], None, "Cannot read the time"),
         (["31/02/2024"], None, "Cannot read the time"),
         (["13/02/2024", "yesterday"], None, "'yesterday'"),
-        (["2 Feb 2024"], None, "--time-format"),
+        (["2024, day 33"], None, "--time-format"),
+        (["10:30", "11:00"], None, "times of day"),
         (["2 Feb 2024"], "DD MM", "a pattern such as"),
     ],
 )
@@ -193,18 +182,9 @@ def test_a_zip_of_several_files_is_refused(tmp_path):
         sequences(tmp_path / "all.zip")
 
 
-def test_a_huge_users_held_out_events_are_thinned_and_nobody_elses():
-    user = np.append(np.zeros(10**6, int), np.arange(1, 101).repeat(10))
-    data = prepare(
-        Request(
-            pa.table(
-                {
-                    "user": user,
-                    "item": np.arange(len(user)) % 999,
-                    "time": np.append(np.arange(10**6), np.tile(np.arange(10) * 111_111, 100)),
-                }
-            )
-        )
-    )
-    split = make_split(data, Settings().updated({"data.split": "time", "data.split_at": "800000"}))
-    assert 60 < (split.test < 10**6).sum() < 70 and (split.test >= 10**6).sum() == 200
+def test_the_held_out_events_of_huge_users_are_thinned_and_nobody_elses():
+    user = np.append(np.arange(10).repeat(10**5), np.arange(10, 110).repeat(10))
+    time = np.append(np.tile(np.arange(10**5), 10), np.tile(np.arange(10) * 11_111, 100))
+    data = prepare(Request(pa.table({"user": user, "item": np.arange(len(user)) % 999, "time": time})))
+    split = make_split(data, Settings().updated({"data.split": "time", "data.split_at": "80000"}))
+    assert 6000 < (split.test < 10**6).sum() < 7000 and (split.test >= 10**6).sum() == 200

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgrow import UserError
-from distgrow.data import arrays, ids, prepared, reader, shelf, times
+from distgrow.data import arrays, ids, prepared, shelf, sources, times
 from distgrow.data.preparing import Request, Workshop, prepare
 from distgrow.data.synthetic import shop_log
 
 
 def in_chunks(log, rows, workshop=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "CHUNK", rows)
+        patch.setattr(sources, "CHUNK", rows)
         patch.setattr(shelf, "IN_MEMORY", 100)
         patch.setattr(arrays, "STRETCH", 3)
         data = prepare(Request(log), workshop or Workshop())

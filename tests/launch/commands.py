@@ -9,6 +9,7 @@ from distgrow.run.folder import Run
 
 DISTGROW = [sys.executable, "-m", "distgrow"]
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+COPY = "import sys; from distgrow.files import *; copy(*map(locate, sys.argv[1:]))"
 STEPS = 240
 LONG = [
     f"--set={pair}"

@@ -1,4 +1,4 @@
-"""Logs, prepared data and runs on a real S3 server, on the loopback of a namespace with no way out."""
+"""Logs, runs and sweeps on servers for S3 and GCS, on the loopback of a namespace with no way out."""
 
 import json
 import subprocess
@@ -9,27 +9,36 @@ import pyarrow.parquet as pq
 import pytest
 
 import distgrow
-from distgrow import files
-from tests.launch.commands import DISTGROW, LONG, ONE_THREAD, s3_environment
+from tests.launch.commands import COPY, DISTGROW, LONG, ONE_THREAD, s3_environment
 
 ENVIRONMENT = ONE_THREAD | s3_environment("127.0.0.1")
-COPY = "import sys; from distgrow.files import *; copy(*map(locate, sys.argv[1:]))"
+LIST = (
+    "import sys; from distgrow.files import *; print(*(each.name for each in entries(locate(sys.argv[1]))))"
+)
+WAIT = """
+import socket, time
+while socket.socket().connect_ex(("127.0.0.1", 9000)): time.sleep(0.05)
+"""
 
 
 class Server:
-    def __init__(self, prefix, program, folder):
-        (folder / "bucket").mkdir()
-        self.prefix, self.folder, self._command = (
-            prefix,
-            folder,
-            [program, "server", "--quiet", "--address=127.0.0.1:9000", folder],
-        )
+    """It keeps its objects in a folder, so they outlast an outage."""
+
+    def __init__(self, prefix, command, folder, uri):
+        self.prefix, self._command, self.folder, self._uri = prefix, command, folder, uri
+        self._bucket = folder / ("bucket" if uri.startswith("s3") else ".cloudstorage/bucket")
         self.up()
 
+    def uri(self, path, bucket="bucket"):
+        return self._uri.format(f"{bucket}/{path}")
+
     def up(self):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        environment = ENVIRONMENT | {"HOME": str(self.folder.parent)}
         self._process = subprocess.Popen(
-            [*self.prefix, *self._command], env=ENVIRONMENT | {"HOME": str(self.folder.parent)}
+            [*self.prefix, *self._command], env=environment, cwd=self.folder, **quiet
         )
+        self.run(sys.executable, "-c", WAIT)
 
     def down(self):
         self._process.kill()
@@ -41,86 +50,115 @@ class Server:
 
     def run(self, *command, status=0):
         process = self.start(*command)
-        out, error = process.communicate(timeout=200)
+        out, error = process.communicate(timeout=300)
         assert process.returncode == status and "Traceback" not in error, error
         return out, error
 
+    def names(self, path):
+        return self.run(sys.executable, "-c", LIST, self.uri(path))[0].split()
+
     def steps(self):
-        return {path.parent.name for path in self.folder.glob("bucket/run/checkpoints/step-*/state.json")}
+        return {path.parent.name for path in self._bucket.glob("run/checkpoints/step-*/state.json")}
 
 
-@pytest.fixture
-def s3(isolated, minio, tmp_path_factory):
-    server = Server(isolated, minio, tmp_path_factory.mktemp("s3"))
-    yield server
+@pytest.fixture(params=["s3", "gs"])
+def server(request, isolated, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "s3":
+        (folder / "bucket").mkdir()
+        command = [request.getfixturevalue("minio"), "server", "--quiet", "--address=127.0.0.1:9000", folder]
+        uri = "s3://tester:not-a-real-secret@{}?region=us-east-1"
+    else:
+        command = [sys.executable, "-m", "tests.launch.gcs_server"]
+        uri = "gs://anonymous@{}?endpoint_override=127.0.0.1:9000&scheme=http&retry_limit_seconds=1"
+    started = Server(isolated, command, folder, uri)
+    yield started
+    started.down()
+
+
+def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(server, shop, tmp_path, wait_for):
+    local = server.start(*DISTGROW, "train", shop, "--out", tmp_path / "local", *LONG)
+    server.run(sys.executable, "-c", COPY, shop, server.uri("log/day=1/part 1.parquet"))
+    server.run(*DISTGROW, "prepare", server.uri("log"), "--out", server.uri("data"))
+    train = *DISTGROW, "train", server.uri("data"), "--out", server.uri("run"), *LONG
+
+    endless = server.start(*train, DISTGROW_OUTAGE_SECONDS="1")
+    wait_for(lambda: len(server.steps()) > 1)
     server.down()
-
-
-def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(s3, shop, tmp_path, wait_for):
-    local = s3.start(*DISTGROW, "train", shop, "--out", tmp_path / "local", *LONG)
-    s3.run(sys.executable, "-c", COPY, shop, "s3://bucket/log/part 1.parquet")
-    s3.run(*DISTGROW, "prepare", "s3://bucket/log", "--out", "s3://bucket/data")
-    train = *DISTGROW, "train", "s3://bucket/data", "--out", "s3://bucket/run", *LONG
-
-    endless = s3.start(*train, "--set=train.checkpoint_seconds=0", DISTGROW_OUTAGE_SECONDS="1")
-    wait_for(lambda: len(s3.steps()) > 1)
-    s3.down()
     error = endless.communicate(timeout=100)[1]
     assert endless.returncode == 2 and "is unharmed" in error and "Traceback" not in error, error
-    s3.up()
+    server.up()
 
-    before, resumed = s3.steps(), s3.start(*train)  # the claim that was left behind blocks nothing
-    wait_for(lambda: s3.steps() - before or resumed.poll() is not None)
-    s3.down()
+    before, resumed = server.steps(), server.start(*train)  # the claim that was left behind blocks nothing
+    wait_for(lambda: server.steps() - before or resumed.poll() is not None)
+    server.down()
     time.sleep(2)
-    s3.up()
-    error = resumed.communicate(timeout=200)[1]
+    server.up()
+    error = resumed.communicate(timeout=300)[1]
     assert resumed.returncode == 0 and ", from step" in error and "validation" in error, error
 
     local.communicate()
-    assert json.loads(s3.run(*DISTGROW, "evaluate", "s3://bucket/run", "--json")[0]) == distgrow.evaluate(
-        tmp_path / "local"
+    assert server.names("run/checkpoints") == sorted(
+        path.name for path in tmp_path.glob("local/checkpoints/*")
     )
-    secret = "s3://tester:not-a-real-secret@bucket/run?region=us-east-1"
-    said = s3.run(*DISTGROW, "recommend", secret, "--all", "--out", secret.replace("/run", "/top.parquet"))
-    assert "s3://bucket/top.parquet" in said[0] and "secret" not in "".join(said)
-    s3.run(sys.executable, "-c", COPY, "s3://bucket/top.parquet", tmp_path / "top.parquet")
+    report = json.loads(server.run(*DISTGROW, "evaluate", server.uri("run"), "--json")[0])
+    assert report == distgrow.evaluate(tmp_path / "local")
+    said = server.run(*DISTGROW, "recommend", server.uri("run"), "--all", "--out", server.uri("top.parquet"))
+    assert "://bucket/top.parquet." in said[0] and not any(sign in "".join(said) for sign in "@?")
+    server.run(sys.executable, "-c", COPY, server.uri("top.parquet"), tmp_path / "top.parquet")
     found, wanted = pq.read_table(tmp_path / "top.parquet"), distgrow.load(tmp_path / "local").recommend()
     assert found.drop_columns("score") == wanted.drop_columns("score")
     assert found["score"].to_numpy() == pytest.approx(wanted["score"].to_numpy(), abs=1e-5)
+
+
+def test_a_sweep_in_a_bucket_leaves_a_usable_winner(server, shop, tmp_path):
+    pq.read_table(shop).to_pandas().to_csv(tmp_path / "log.csv.gz", index=False)
+    server.run(sys.executable, "-c", COPY, tmp_path / "log.csv.gz", server.uri("log.csv.gz"))
+    short = "--trials=2", "--set=train.max_steps=20", "--set=model.dim=64"
+    out, _ = server.run(*DISTGROW, "tune", server.uri("log.csv.gz"), "--out", server.uri("sweep"), *short)
+    assert "://bucket/sweep/best --all" in out and len(server.names("sweep/runs")) == 1
+    server.run(*DISTGROW, "recommend", server.uri("sweep/best"), "--all", "--out", tmp_path / "top.parquet")
+    assert len(pq.read_table(tmp_path / "top.parquet")) == 12_000
 
 
 CLAIM = """
 import sys
 from distgrow import files
 from distgrow.run.claim import claimed
-with claimed(files.locate("s3://bucket/run")):
+with claimed(files.locate(sys.argv[1])):
     print("mine", flush=True)
     import time; time.sleep(100)
 """
 
 
-def test_a_second_trainer_in_a_bucket_is_refused_and_mistakes_are_named(s3, shop):
-    first = s3.start(sys.executable, "-c", CLAIM)
+def test_a_second_writer_in_a_bucket_is_refused_and_mistakes_are_named(server, shop, trained):
+    def refusal(*arguments):
+        return server.run(*DISTGROW, *arguments, status=2)[1]
+
+    first = server.start(sys.executable, "-c", CLAIM, server.uri("run"))
     try:
         assert first.stdout.readline() == "mine\n"
-        assert (
-            "Another distgrow is training"
-            in s3.run(*DISTGROW, "train", shop, "--out=s3://bucket/run", status=2)[1]
-        )
+        for verb in ("train", "prepare"):
+            assert "Another distgrow is training" in refusal(verb, shop, "--out", server.uri("run"))
     finally:
         first.kill()
         first.communicate()
-    assert (
-        "No file was found at s3://bucket/none"
-        in s3.run(*DISTGROW, "prepare", "s3://bucket/none", "--out=s3://bucket/x", status=2)[1]
-    )
-    assert (
-        "Cannot write s3://other/x" in s3.run(*DISTGROW, "prepare", shop, "--out=s3://other/x", status=2)[1]
-    )
+    assert "No file was found at" in refusal("prepare", server.uri("none"), "--out", server.uri("x"))
+    assert "Cannot write" in refusal("prepare", shop, "--out", server.uri("x", "other"))
+    server.run(sys.executable, "-c", COPY, shop, log := server.uri("log.parquet"))
+    assert "also an input" in refusal("recommend", trained, "--history", log, "--out", log)
 
 
-def test_a_name_hides_its_credentials_and_options():
-    assert (
-        str(files.locate("s3://key:se%2Fcret@bucket/run/?region=x") / "a b" / "c") == "s3://bucket/run/a b/c"
-    )
+DELTA = """
+import deltalake, pyarrow as pa, distgrow, sys
+options = {"allow_http": "true"}
+log = pa.table({"user": [1, 2], "item": [3, 4]})
+deltalake.write_deltalake("s3://bucket/t", log, storage_options=options)
+deltalake.DeltaTable("s3://bucket/t", storage_options=options).delete("item = 3")
+print(distgrow.prepare("s3://bucket/t", sys.argv[1])["events"])
+"""
+
+
+@pytest.mark.parametrize("server", ["s3"], indirect=True)
+def test_a_delta_table_in_a_bucket(server, tmp_path):
+    assert server.run(sys.executable, "-c", DELTA, tmp_path / "data")[0] == "1\n"

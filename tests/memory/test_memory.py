@@ -218,6 +218,7 @@ def test_a_memory_that_validation_turned_down_is_not_used(trained, tmp_path):
 def test_validation_events_without_a_history_are_kept_from_the_gate(tmp_path, with_history):
     users = np.append(np.arange(with_history), np.arange(5000, 5020))
     held = pa.table({"user": users, "item": users % 400, "time": users + 10**6})
-    model = distgrow.train(chains([7]), tmp_path, {"train.max_steps": 1}, valid=held, test=held)
+    later = held.set_column(2, "time", [users + 2 * 10**6])
+    model = distgrow.train(chains([7]), tmp_path, {"train.max_steps": 1}, valid=held, test=later)
     assert ("mixture" in model.run.remembered()) == bool(with_history)
     assert len(model.recommend([0])) == 10

@@ -47,11 +47,11 @@ def test_candidates_are_limited_before_the_list_is_cut(model):
     )
 
 
-def test_users_with_no_known_event_get_popular_items_and_a_warning(model, shop, capsys):
+def test_users_with_no_known_event_get_popular_items_and_a_warning(model, shop, caplog):
     favourite = np.bincount(pq.read_table(shop)["item_id"]).argmax()
     for table in (model.recommend([-5]), model.recommend(history=pa.table({"user": [1], "item": ["new"]}))):
         assert len(table) == 10 and table["item_id"][0].as_py() == favourite
-    assert capsys.readouterr().err.count("1 of 1 users have no known event") == 2
+    assert caplog.text.count("1 of 1 users have no known event") == 2
 
 
 @pytest.mark.parametrize(("repeats", "kept"), [(True, True), (False, False)])

@@ -106,7 +106,9 @@ def test_the_two_stages_join(trained, command, tmp_path, caplog):
         wanted = model.scores(model.histories_of(np.arange(3)), shown.item_id.to_numpy()[:15].reshape(3, 5))
     assert reranker.used and stored.table["score"].to_numpy()[:15] == pytest.approx(wanted.ravel(), abs=1e-3)
     assert (stored.start[3:303].float().norm(dim=1) > 0).all() and "give them away" not in caplog.text
-    distgrow.train_reranker(lists.assign(time=0), tmp_path / "leaky", {"train.max_steps": 1}, from_run=first)
+    distgrow.train_reranker(
+        lists.assign(time=1_600_000_000), tmp_path / "leaky", {"train.max_steps": 1}, from_run=first
+    )
     assert "give them away" in caplog.text
 
     shutil.rmtree(first)

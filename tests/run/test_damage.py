@@ -1,7 +1,6 @@
 """Checkpoints that are cut short, changed or resharded."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -19,12 +18,6 @@ from tests.launch.commands import weights
 @pytest.fixture
 def run(trained, tmp_path):
     return Run(shutil.copytree(trained, tmp_path / "run"))
-
-
-@pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("distgrow"), "propagate", True)
-    return caplog
 
 
 def cut(path):
@@ -50,18 +43,18 @@ def folder(run, step):
         ("optimizer.safetensors", lambda path: path.unlink()),
     ],
 )
-def test_training_goes_back_to_the_whole_checkpoint_before_a_damaged_one(run, trained, warnings, name, harm):
+def test_training_goes_back_to_the_whole_checkpoint_before_a_damaged_one(run, trained, caplog, name, harm):
     latest, before, *_ = checkpoint.states(run)
     harm(folder(run, latest.step) / name)
     distgrow.train(run.data_folder, run.path)
-    assert f"{name} is missing or damaged" in warnings.text and f"step {before.step} is used" in warnings.text
+    assert f"{name} is missing or damaged" in caplog.text and f"step {before.step} is used" in caplog.text
     torch.testing.assert_close(weights(run.path), weights(trained), atol=0, rtol=0)
 
 
-def test_evaluation_names_a_damaged_shard_and_uses_another_checkpoint(run, warnings):
+def test_evaluation_names_a_damaged_shard_and_uses_another_checkpoint(run, caplog):
     best, *others = dict.fromkeys(checkpoint.delivered_steps(run))
     flip(folder(run, best) / "rows-0-300.safetensors")
-    assert distgrow.evaluate(run.path)["step"] == others[0] and "its checksum differs" in warnings.text
+    assert distgrow.evaluate(run.path)["step"] == others[0] and "its checksum differs" in caplog.text
 
 
 def test_a_damaged_pointer_loses_nothing(run, trained):

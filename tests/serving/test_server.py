@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,15 +15,19 @@ import distgrow
 from tests.launch.commands import DISTGROW, ONE_THREAD
 
 
+def serving(run):
+    command = [*DISTGROW, "serve", run, "--port=0", "--queue=1500"]
+    return subprocess.Popen(command, env=ONE_THREAD, stderr=subprocess.PIPE, text=True)
+
+
+def port_of(process):
+    return int(re.search(r"127\.0\.0\.1:(\d+)", process.stderr.readline())[1])
+
+
 @pytest.fixture(scope="module")
 def server(trained):
-    with subprocess.Popen(
-        [*DISTGROW, "serve", trained, "--port=0", "--queue=1500"],
-        env=ONE_THREAD,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        port = int(re.search(r"127\.0\.0\.1:(\d+)", process.stderr.readline())[1])
+    with serving(trained) as process:
+        port = port_of(process)
 
         def ask(body=None, path="/recommend", **headers):
             connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
@@ -93,6 +98,38 @@ def test_requests_that_are_batched_together_get_their_own_lists(server, trained)
 def test_a_bad_request_is_told_why(server, body, status, message):
     found, content = server(body)
     assert found == status and message in content["error"]
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["user=1&exclude=18,19", "user=1&items=[18,19]", "users=1,2", "history=18%2019", "user=1&user=2"],
+)
+def test_ids_that_a_query_joins_are_refused_and_not_passed_over(server, query):
+    assert server(path=f"/recommend?{query}")[0] == 400
+
+
+def test_a_query_repeats_a_name_for_a_list(server):
+    first, second, *rest = server({"user": 1, "k": 4})[1]["items"]
+    assert (
+        server(path=f"/recommend?user=1&k=2&exclude={first}&exclude={second}&exclude=a,b")[1]["items"] == rest
+    )
+
+
+def test_clients_that_stall_or_leave_hold_nothing_up(trained):
+    start = b"POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
+    with serving(trained) as process:
+        address = "127.0.0.1", port_of(process)
+        with socket.create_connection(address, 60) as stalling, socket.create_connection(address) as silent:
+            with socket.create_connection(address) as leaving:
+                leaving.sendall(start)
+            stalling.sendall(start)
+            silent.sendall(start[:20])
+            connection = http.client.HTTPConnection(*address)
+            connection.request("GET", "/recommend?user=1")
+            assert connection.getresponse().status == 200
+            process.terminate()
+            assert stalling.recv(99).startswith(b"HTTP/1.1 408")
+            assert "Traceback" not in process.communicate(timeout=30)[1]
 
 
 def test_overload_is_turned_away_and_counted(server):

@@ -39,7 +39,7 @@ def test_a_join_has_every_event_once_whether_or_not_the_new_log_repeats_the_old(
         wanted.items,
         wanted.events,
     )
-    assert found.new.sum() == len(more)
+    assert found.new.sum() == len(set(more))
 
 
 @given(

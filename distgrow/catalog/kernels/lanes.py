@@ -6,7 +6,8 @@ type, and `load` then gives a value that takes +, − and ·, and that LLVM maps
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,17 +27,26 @@ def _record(kind: np.dtype, width: int) -> np.dtype:
     return np.dtype([("lanes", kind, (width,))])
 
 
-def _symbol_of(record: types.Record) -> tuple[str, tuple[Any, ...]]:
-    """Numba names a record by a number that each process gives out anew. Helpers that two processes have
-    cached for two widths could then share a symbol, and a process that loads both would run the wrong one."""
-    if "lanes" not in record.fields:
-        return _NUMBERED.fget(record)
-    lanes: Any = record.typeof("lanes")
-    return "Row", (lanes.dtype, *lanes.shape)
+@contextmanager
+def rows_named_by_width() -> Iterator[None]:
+    """While a kernel compiles, under Numba's compiler lock.
 
+    Numba names a record by a number that each process gives out anew. Helpers that two processes have
+    cached for two widths could then share a symbol, and a process that loads both would run the wrong one.
+    """
+    numbered = vars(types.Record)["mangling_args"]
 
-_NUMBERED = vars(types.Record)["mangling_args"]
-types.Record.mangling_args = property(_symbol_of)  # type: ignore[method-assign, assignment]
+    def symbol_of(record: types.Record) -> tuple[str, tuple[Any, ...]]:
+        if "lanes" not in record.fields:
+            return numbered.fget(record)
+        lanes: Any = record.typeof("lanes")
+        return "Row", (lanes.dtype, *lanes.shape)
+
+    types.Record.mangling_args = property(symbol_of)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        types.Record.mangling_args = numbered  # type: ignore[method-assign]
 
 
 def rows_of(tensor: torch.Tensor) -> np.ndarray:

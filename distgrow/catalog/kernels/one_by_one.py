@@ -11,17 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.catalog.kernels.compiling import HELPER, INLINE, parallel_kernel
 from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of
-from distgrow.catalog.kernels.vectors import (
-    HELPER,
-    INLINE,
-    KERNEL,
-    Array,
-    exponentiate,
-    insert,
-    logits_of,
-    threads,
-)
+from distgrow.catalog.kernels.vectors import Array, exponentiate, insert, logits_of
 from distgrow.catalog.table import Table
 from distgrow.data.arrays import stable_order
 
@@ -38,7 +30,8 @@ def best_first(
     _search(
         rows_of(table.shard.weight), table.shard.bias.numpy(), table.low, table.high,
         tree.start, tree.level, tree.below, tree.top_groups, tree.widest,
-        top.numpy(), rows_of(queries.contiguous()), seen, allowed, scores, rows, min(len(top), threads()),
+        top.numpy(), rows_of(queries.contiguous()), seen, allowed, scores, rows,
+        min(len(top), torch.get_num_threads()),
     )  # fmt: skip
     return torch.from_numpy(scores), torch.from_numpy(rows)
 
@@ -54,7 +47,7 @@ def along_paths(table: Table, top: Tensor, queries: Tensor, items: Array) -> Arr
     _steps(
         rows_of(table.shard.weight), table.shard.bias.numpy(), table.low, tree.start, tree.widest,
         rows_of(queries.contiguous()), query, group, rows.ravel(), stable_order(group), steps.ravel(),
-        min(len(top), threads()),
+        min(len(top), torch.get_num_threads()),
     )  # fmt: skip
     scores[asked] = top.numpy()[asked[0], tops] + np.einsum("nl->n", steps)
     return scores
@@ -174,7 +167,7 @@ def _search_users(
                 _offer(logits, shift, first, size, allowed, mine, user, scores[user], rows[user])
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _search(
     weight: Array, bias: Array, low: int, high: int,
     start: Array, level: Array, below: Array, top_groups: Array, widest: int,
@@ -187,7 +180,7 @@ def _search(
         )  # fmt: skip
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _steps(
     weight: Array, bias: Array, low: int, start: Array, widest: int,
     queries: Array, query: Array, group: Array, row: Array, order: Array, steps: Array, parts: int,

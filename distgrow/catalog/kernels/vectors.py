@@ -1,21 +1,15 @@
 """The steps that the Numba kernels share: a softmax over consecutive rows, and a top-k list."""
 
-import threading
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from distgrow.catalog.blocks import MASKED
+from distgrow.catalog.kernels.compiling import INLINE
 from distgrow.catalog.kernels.lanes import STRIDE, as_exponent, at_least, load, prefetch, store, total, zeros
 
 Array = np.ndarray
-# Kernels are compiled once for a machine and a width. NaN keeps its meaning, so that divergence is noticed.
-KERNEL: dict[str, Any] = {"error_model": "numpy", "cache": True, "no_cfunc_wrapper": True}
-HELPER: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-INLINE: dict[str, Any] = HELPER | {"forceinline": True}
-_given = threading.local()
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float's exponent, in the lowest bits
 
 
@@ -71,15 +65,3 @@ def insert(scores: Array, rows: Array, score: Any, row: int) -> None:
             scores[place + 1], rows[place + 1] = scores[place], rows[place]
     if place < len(scores):
         scores[place], rows[place] = score, row
-
-
-def threads() -> int:
-    """Give Numba as many threads as torch has. They share one OpenMP pool, which Numba would widen."""
-    count = torch.get_num_threads()
-    if getattr(_given, "threads", None) == count:
-        return count
-    _given.threads = count
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    if torch.get_num_threads() != count:
-        torch.set_num_threads(count)
-    return count

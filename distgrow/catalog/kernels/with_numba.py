@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distgrow.catalog.blocks import MASKED, Blocks
 from distgrow.catalog.kernels import Request, RowStep, Shard, Touched
+from distgrow.catalog.kernels.compiling import HELPER, INLINE, parallel_kernel
 from distgrow.catalog.kernels.lanes import (
     STRIDE,
     load,
@@ -19,16 +20,7 @@ from distgrow.catalog.kernels.lanes import (
     total,
     zeros,
 )
-from distgrow.catalog.kernels.vectors import (
-    HELPER,
-    INLINE,
-    KERNEL,
-    Array,
-    combine,
-    exponentiate,
-    logits_of,
-    threads,
-)
+from distgrow.catalog.kernels.vectors import Array, combine, exponentiate, logits_of
 from distgrow.data.arrays import offsets_of
 
 _QUERIES = 32  # whose probabilities are held at a time
@@ -36,7 +28,7 @@ _QUERIES = 32  # whose probabilities are held at a time
 
 def _inputs(shard: Shard, request: Request, blocks: Blocks) -> tuple[Any, ...]:
     """The last is where each thread's blocks begin: reading a row costs about as much as three queries."""
-    cost, parts = offsets_of(blocks.size * (blocks.count + 3)), threads()
+    cost, parts = offsets_of(blocks.size * (blocks.count + 3)), torch.get_num_threads()
     shares = np.searchsorted(cost, np.arange(parts + 1) * cost[-1] // parts)
     floats = rows_of(shard.weight), shard.bias.numpy(), rows_of(request.queries)
     work = np.stack([blocks.start, blocks.size, blocks.first, blocks.count], 1)
@@ -63,7 +55,6 @@ def gradient(shard: Shard, request: Request, blocks: Blocks, lse: Tensor, scale:
 
 
 def update(weight: Tensor, moment: Tensor, rows: np.ndarray, gradient: Tensor, step: RowStep) -> None:
-    threads()
     _update(rows_of(weight), moment.numpy(), rows, rows_of(gradient), _rule(step, weight.shape[1]))
 
 
@@ -102,7 +93,7 @@ def _score_blocks(
             ahead = -1
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _score(
     weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array, shares: Array,
     lse: Array, mean: Array,
@@ -138,7 +129,7 @@ def _block_gradient(
             store(result, other, two)
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _gradient(
     weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array, shares: Array,
     lse: Array, scale: Array, slots: Array, result: Array,
@@ -155,13 +146,13 @@ def _update_row(weight: Array, moment: Array, row: int, g: Any, rule: Array) -> 
     store_dithered(weight, row, new, np.int64(rule[4]))
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _update(weight: Array, moment: Array, rows: Array, gradient: Array, rule: Array) -> None:
     for slot in numba.prange(len(rows)):
         _update_row(weight, moment, rows[slot], load(gradient, slot), rule)
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _descend(
     weight: Array, bias: Array, queries: Array, skip: Array, work: Array, order: Array, shares: Array,
     lse: Array, scale: Array, rooms: Array,

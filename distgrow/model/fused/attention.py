@@ -7,21 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.catalog.kernels.compiling import HELPER, INLINE, parallel_kernel
 from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of, store, swap_pairs, total, zeros
-from distgrow.catalog.kernels.vectors import (
-    HELPER,
-    INLINE,
-    KERNEL,
-    Array,
-    combine,
-    exponentiate,
-    logits_of,
-    threads,
-)
+from distgrow.catalog.kernels.vectors import Array, combine, exponentiate, logits_of
 
 
 def visibility(user: np.ndarray, like: Tensor) -> Any:
-    threads()
     return user.astype(np.int64)
 
 
@@ -99,7 +90,7 @@ def _attend_rows(
                     store(out, ((row + 1) * wanted + i - length) * heads + head, mean)
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _attend(qkv: Array, turns: Array, user: Array, heads: int, room: Array, wanted: int, out: Array) -> None:
     for part in numba.prange(len(room)):
         _attend_rows(qkv, turns, user, heads, room[part], wanted, out, np.int64(part), len(room))
@@ -145,7 +136,7 @@ def _gradient_rows(
                 store(of_qkv, at + 2 * heads, load(room, 3 * length + i))
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _attend_gradient(
     qkv: Array, turns: Array, user: Array, heads: int, room: Array, of_out: Array, of_qkv: Array
 ) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.catalog.kernels.compiling import parallel_kernel
 from distgrow.catalog.kernels.lanes import load, rows_of, store, total
-from distgrow.catalog.kernels.vectors import KERNEL, Array
+from distgrow.catalog.kernels.vectors import Array
 from distgrow.model.dropout import Masks
 
 _NONE = np.empty(0, np.int64)
@@ -61,7 +62,7 @@ class _AddNorm(torch.autograd.Function):
         return of_stream if ctx.needs_input_grad[0] else None, of_change, None
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _norm(
     stream: Array, change: Array, pool: Array, chosen: Array, share: float,
     summed: Array, normed: Array, scales: Array,
@@ -75,7 +76,7 @@ def _norm(
         store(normed, n, centred * scales[n])
 
 
-@numba.njit(parallel=True, **KERNEL)
+@parallel_kernel
 def _norm_gradient(
     of_summed: Array, of_normed: Array, pool: Array, chosen: Array, share: float,
     normed: Array, scales: Array, of_stream: Array, of_change: Array,

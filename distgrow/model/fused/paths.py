@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.catalog.kernels.compiling import kernel
 from distgrow.catalog.kernels.lanes import load, rows_of, store, total, zeros
-from distgrow.catalog.kernels.vectors import KERNEL, Array
+from distgrow.catalog.kernels.vectors import Array
 
 
 def path_sums(tops: Tensor, top: Array, vectors: Tensor, places: Array) -> Tensor:
@@ -57,7 +57,7 @@ class _Logits(torch.autograd.Function):
         return of_queries, of_vectors, None
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _sums(tops: Array, top: Array, vectors: Array, places: Array, out: Array) -> None:
     for n in range(len(top)):
         x = load(tops, top[n])
@@ -66,7 +66,7 @@ def _sums(tops: Array, top: Array, vectors: Array, places: Array, out: Array) ->
         store(out, n, x)
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _sums_gradient(of_out: Array, top: Array, places: Array, of_tops: Array, of_vectors: Array) -> None:
     for n in range(len(top)):
         g = load(of_out, n)
@@ -75,7 +75,7 @@ def _sums_gradient(of_out: Array, top: Array, places: Array, of_tops: Array, of_
             store(of_vectors, places[n, level], load(of_vectors, places[n, level]) + g)
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _logits(queries: Array, vectors: Array, places: Array, out: Array) -> None:
     levels = places.shape[1]
     for n in range(len(out)):
@@ -85,7 +85,7 @@ def _logits(queries: Array, vectors: Array, places: Array, out: Array) -> None:
         out[n] = total(products)
 
 
-@numba.njit(**KERNEL)
+@kernel
 def _logits_gradient(
     queries: Array, vectors: Array, places: Array, of_out: Array, of_queries: Array, of_vectors: Array
 ) -> None:

@@ -1,0 +1,38 @@
+"""Rows that were written twice, as a retried upload or a join leaves them."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgrow.data.arrays import stable_order
+
+_MARKS = ("part", "type", "reason")
+
+
+def find(events: pa.Table, user: np.ndarray) -> np.ndarray:
+    """The places of events that equal an earlier one in user, item, time and type.
+
+    The events are sorted by user, part and time. Without times, a repeat may be a later event, and stays.
+    """
+    if "time" not in events.column_names or len(events) < 2:
+        return np.empty(0, np.int64)
+    time = events["time"]
+    as_before = np.append(False, pc.equal(time[1:], time[:-1]).to_numpy() & (user[1:] == user[:-1]))
+    moment = np.cumsum(~as_before, dtype=np.int32)
+    item = events["item"].to_numpy()
+    tied = np.flatnonzero(as_before | np.append(as_before[1:], False))
+    places = tied[stable_order(item[tied])]  # by item, and then by moment
+    equal = _equal_to_previous([item[places], moment[places]])
+    marks = [events[name].to_numpy() for name in _MARKS if name in events.column_names]
+    if not marks:
+        return places[equal]
+    places = places[equal | np.append(equal[1:], False)[: len(equal)]]
+    keys = [column[places] for column in (*marks, item, moment)]
+    order = np.lexsort(keys)
+    return places[order][_equal_to_previous([key[order] for key in keys])]
+
+
+def _equal_to_previous(keys: list[np.ndarray]) -> np.ndarray:
+    equal = np.zeros(len(keys[0]), bool)
+    equal[1:] = np.logical_and.reduce([key[1:] == key[:-1] for key in keys])
+    return equal

@@ -1,0 +1,37 @@
+"""Columns of numbers, however they are written."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgrow.errors import UserError
+
+_WORDS = {"true": "1", "false": "0", "|na|n/a|null|none": "nan"}
+_WITH_COMMA = r"^[-+]?\d+,\d+(e[-+]?\d+)?$"
+_IN_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
+
+
+def numbers(column: pa.ChunkedArray, what: str) -> np.ndarray:
+    """Numbers, truth values or their text, with NaN for the blanks."""
+    try:
+        if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            column = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.large_string())))
+            for word, number in _WORDS.items():
+                column = pc.replace_substring_regex(column, f"^({word})$", number)
+            column = _with_decimal_points(column, what)
+        return column.cast(pa.float64(), safe=False).to_numpy()
+    except pa.ArrowException as error:
+        raise UserError(f"The {what} column must hold numbers: {error}.") from error
+
+
+def _with_decimal_points(text: pa.ChunkedArray, what: str) -> pa.ChunkedArray:
+    """Spreadsheets in much of the world write 4,5."""
+    with_comma = text.filter(pc.match_substring(text, ","))
+    if not len(with_comma) or not pc.all(pc.match_substring_regex(with_comma, _WITH_COMMA)).as_py():
+        return text
+    if pc.all(pc.match_substring_regex(with_comma, _IN_THOUSANDS)).as_py():
+        raise UserError(
+            f"In the {what} column, the comma of {with_comma[0]} could mark decimals or thousands. "
+            "Save the numbers with a decimal point, and no separator of thousands."
+        )
+    return pc.replace_substring(text, ",", ".")

@@ -1,0 +1,18 @@
+"""What the tests of reading share."""
+
+import numpy as np
+
+from distgrow.data.preparing import Request, prepare
+
+
+def read(log, **options):
+    return prepare(Request(log, **options))
+
+
+def by_user(data):
+    items = np.split(np.array(data.item_ids.take(data.item).to_pylist(), object), data.offsets[1:-1])
+    return dict(zip(data.user_ids.to_pylist(), map(list, items), strict=True))
+
+
+def sequences(log, **options):
+    return by_user(read(log, **options))
