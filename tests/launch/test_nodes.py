@@ -2,23 +2,15 @@
 
 import json
 import os
-import re
-import shutil
 import subprocess
-import sys
-from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 
 import distgrow
 from cluster.local_nodes import HEAD, RAY, local_nodes
-from distgrow.data import prepared
-from distgrow.data.preparing import Request, prepare
 from distgrow.run.checkpoint import read_state
 from distgrow.run.folder import Run
-from distgrow.tuning.sweep import Sweep
 from tests.launch.commands import DISTGROW, LONG, STEPS, events, weights
 
 # A dead node is noticed in seconds, not in a minute.
@@ -57,30 +49,6 @@ def test_a_job_that_can_never_start_is_refused(nodes, shop, tmp_path, options, m
     assert message in error.splitlines()[-1] and not Run(tmp_path / "run").manifest.exists()
 
 
-def test_the_documented_jobs_run_on_both_nodes(nodes, shop, trained, tmp_path):
-    """Training is the next test's."""
-    shutil.copytree(trained, tmp_path / "run")
-    shorter = {
-        "prepare": [],
-        "tune": ["--trials=2", "--set=train.max_steps=30", "--set=model.memory=false"],
-        "recommend": [],
-        "benchmarks.scaling": ["--workers", "2", "--items=3000", "--batch=500", "--steps=2"],
-    }
-    lines, said = re.findall(r"^ray (job submit .*)", Path("jobs/README.md").read_text(), re.MULTILINE), {}
-    for name, options in shorter.items():
-        (line,) = (line for line in lines if f" {name} " in line)
-        _, _, *submit = line.replace("$LOG", str(shop)).replace("$OUT", str(tmp_path)).split()
-        said[name] = finish(nodes.start(RAY, "job", "submit", DASHBOARD, *submit, *options, **PIPES))[0]
-    assert "Preparing on Ray Data, with 2 CPUs" in said["prepare"] and not list(tmp_path.glob(".*"))
-    assert prepared.load(tmp_path / "data") == prepare(Request(shop))
-    assert {trial.host for trial in Sweep(tmp_path / "sweep").trials()} == {HEAD, "10.77.0.2"}
-    top, local = pq.read_table(tmp_path / "top.parquet"), distgrow.load(trained).recommend()
-    assert (
-        len(top) == len(local) and (top["item_id"].to_numpy() == local["item_id"].to_numpy()).mean() > 0.999
-    )
-    assert "waiting, ms" in said["benchmarks.scaling"] and (tmp_path / "scaling" / "scaling.png").exists()
-
-
 def test_a_failed_command_fails_its_job(nodes, tmp_path):
     out, _ = finish(
         nodes.start(
@@ -89,28 +57,6 @@ def test_a_failed_command_fails_its_job(nodes, tmp_path):
         1,
     )
     assert "No file was found at none.csv" in out and "failed" in out
-
-
-SERVE = """
-import sys, requests
-from ray import serve
-from distgrow.launch.serving import application
-serve.run(application({"run": sys.argv[1]}))
-print(requests.post("http://127.0.0.1:8000/recommend", json={"user": 1}).text, file=open(sys.argv[2], "w"))
-serve.shutdown()
-"""
-
-
-def test_the_service_runs_on_ray_serve(nodes, trained, tmp_path):
-    finish(
-        nodes.start(
-            "env", "RAY_ADDRESS=auto", sys.executable, "-c", SERVE, trained, tmp_path / "answer", **PIPES
-        )
-    )
-    assert (
-        json.loads((tmp_path / "answer").read_text())["items"]
-        == distgrow.load(trained).recommend([1])["item_id"].to_pylist()
-    )
 
 
 def test_a_submitted_job_outlives_a_node_and_gives_the_single_node_result(

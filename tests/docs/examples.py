@@ -1,0 +1,56 @@
+"""The commands and snippets of the docs, and where each can run."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "jobs" / "README.md"]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The first pattern that fits a shell line says which test runs it.
+PLACES = {
+    "never": r"pip (uninstall -y faiss-cpu|install faiss-gpu)$",  # it would break the tests' environment
+    "cluster": r"ray job submit |serve run |export RAY_ADDRESS|distgrow .*--address",
+    "benchmark": r"(\w+=\w+ )?python -m benchmarks",
+    "setup": r"\.ci/setup |pip install",
+    "local": r"distgrow |curl |kill |cd ",
+}
+BRIEF = "--set=train.max_steps=20"
+
+
+class Example(NamedTuple):
+    language: str
+    text: str  # a whole snippet, or one shell line without its comment
+
+    @property
+    def place(self):
+        if self.language in ("python", "yaml"):
+            return "local"
+        assert self.language == "sh", self
+        (place, *_) = (place for place, pattern in PLACES.items() if re.match(pattern, self.text))
+        return place
+
+
+def examples(page):
+    found = []
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "sh":
+            found += [Example(language, re.sub(r"\s+# .*", "", line)) for line in code.splitlines()]
+        elif language:  # a block without one is a formula or a picture
+            found.append(Example(language, code))
+    return found
+
+
+def lines(place):
+    return [example.text for page in PAGES for example in examples(page) if example.place == place]
+
+
+def shortened(line):
+    """Less training, and fewer trials and workers. All else stays as the page has it."""
+    line = re.sub(r"(--workers |replicas=)[\d ]*\d", r"\g<1>2", line)
+    if re.search(r"distgrow (rerank )?tune ", line):
+        line += " --trials=2"
+    if re.search(r"distgrow (rerank )?(train|tune) ", line):
+        line += f" {BRIEF}"
+    # Numba would compile for each new width.
+    return f"{line} --set=train.kernels=torch" if re.search(r"--config \S*jobs/", line) else line

@@ -1,0 +1,105 @@
+"""The docs' commands for clusters, on two nodes and a bucket in namespaces with no way out."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import distgrow
+from cluster.local_nodes import HEAD, RAY, local_nodes
+from distgrow.data import prepared
+from distgrow.data.preparing import Request, prepare
+from distgrow.tuning.sweep import Sweep
+from tests.docs.examples import ROOT, examples, lines, shortened
+from tests.launch.commands import COPY, s3_environment
+
+PAGES = ["jobs/README.md", "docs/scale.md", "docs/workers.md", "docs/serving.md"]
+
+
+@pytest.fixture(scope="module")
+def nodes(isolated, minio, tmp_path_factory):
+    buckets = tmp_path_factory.mktemp("buckets")
+    for name in ("my-bucket", "logs", "models"):
+        (buckets / name).mkdir()
+    with local_nodes(2, **s3_environment(HEAD), PATH=f"{RAY.parent}:{os.environ['PATH']}") as cluster:
+        cluster.start(minio, "server", "--quiet", f"--address={HEAD}:9000", buckets)
+        yield cluster
+
+
+@pytest.fixture
+def shell(nodes, tmp_path):
+    """Runs lines on the head, in a working folder that has what a job uploads."""
+    for name in ("jobs", "benchmarks"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+
+    def run(*script):
+        process = nodes.start(
+            "bash", "-ec", "\n".join(script), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        said = process.communicate(timeout=500)[0]
+        assert process.returncode == 0 and "Traceback" not in said, said
+        return said
+
+    return lambda *script: run(f"cd {tmp_path}", *script)
+
+
+def copy(source, target):
+    return f"{sys.executable} -c '{COPY}' {source} {target}"
+
+
+def of(page):
+    return [shortened(example.text) for example in examples(ROOT / page) if example.place == "cluster"]
+
+
+def test_no_other_page_has_such_commands():
+    assert sum(len(of(page)) for page in PAGES) == len(lines("cluster"))
+
+
+def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
+    shorter = {
+        "benchmarks.scaling": " --items=3000 --batch=500 --steps=2",
+        " train ": " --set=model.dim=64 --set=model.heads=1 --set=train.batch=1024",
+        " tune ": " --set=train.kernels=torch --set=model.memory=false",
+    }
+    script = [
+        line + "".join(flags for word, flags in shorter.items() if word in line) for line in of(PAGES[0])
+    ]
+    said = shell(copy(shop, "s3://my-bucket/events/0.parquet"), *script, copy("$OUT", "work"))
+    work = tmp_path / "work"
+    assert "Preparing on Ray Data, with 2 CPUs" in said and not list(work.glob("data/.*"))
+    assert prepared.load(work / "data") == prepare(Request(shop))
+    assert {trial.host for trial in Sweep(work / "sweep").trials()} == {HEAD, "10.77.0.2"}
+    top, local = pq.read_table(work / "top.parquet"), distgrow.load(work / "run").recommend()
+    assert (
+        len(top) == len(local) and (top["item_id"].to_numpy() == local["item_id"].to_numpy()).mean() > 0.999
+    )
+    assert "waiting, ms" in said and (work / "scaling" / "scaling.png").exists()
+
+
+def test_a_large_log_is_prepared_and_trained_in_buckets(shell, shop):
+    assert "Training on 2 CPU workers" in shell(copy(shop, "s3://logs/events/0.parquet"), *of(PAGES[1]))
+
+
+def test_a_run_on_mounted_storage_is_trained_by_a_job_and_from_a_node(shell, shop, tmp_path):
+    (tmp_path / "data").mkdir()
+    for place in (tmp_path, tmp_path / "data"):
+        shutil.copy(shop, place / "events.parquet")
+    job, direct = (line.replace("/mnt", str(tmp_path)) for line in of(PAGES[2]))
+    assert "Training on 2 CPU workers" in shell(job) and "has finished" in shell(direct)
+
+
+def test_the_service_runs_on_ray_serve(shell, trained, tmp_path):
+    (line,) = of(PAGES[3])
+    ask = "curl --silent --fail --retry 200 --retry-delay 1 --retry-all-errors 'http://127.0.0.1:8000/recommend?user=1'"
+    shell(
+        copy(trained, "s3://my-bucket/run"),
+        f"{line} > serve.log 2>&1 &",
+        "trap 'kill $!' EXIT",
+        f"{ask} > answer",
+    )
+    wanted = distgrow.load(trained).recommend([1])["item_id"].to_pylist()
+    assert json.loads((tmp_path / "answer").read_text())["items"] == wanted
