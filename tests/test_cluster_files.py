@@ -44,9 +44,8 @@ def test_the_scripts_pass_shellcheck():
 def test_the_images_pins_resolve_and_are_all_that_the_project_needs():
     target = "--python-version=3.12", "--python-platform=x86_64-manylinux_2_28", "--no-emit-package=faiss-cpu"
     inputs = "pyproject.toml", "cluster/requirements.in", "--constraints=cluster/requirements.txt"
-    resolved = check(
-        "uv", "pip", "compile", *inputs, *target, "--no-annotate", "--no-header", "--system-certs"
-    )
+    flags = "--no-annotate", "--no-header", "--system-certs", "--no-python-downloads"
+    resolved = check("uv", "pip", "compile", *inputs, *target, *flags)
     assert dict(line.split("==") for line in resolved.split()) == PINS and "faiss-gpu" in PINS
 
 

@@ -41,10 +41,24 @@ def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     column = _plain(column)
     if column.null_count == len(column):
         return np.full(len(column), -1, np.int32), pa.array([], column.type)
+    if column.type == UNTYPED:
+        column = _as_integers(column)
     if dense := _dense(column):
         return dense
     encoded = pc.dictionary_encode(column).combine_chunks()
     return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
+
+
+def _as_integers(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text that is all plain integers, which are quicker to number. Any other is returned as it is."""
+    try:
+        column[:1000].cast(pa.int64())  # a cast that fails still takes its time
+        numbers = column.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return column
+    below_one = column.filter(pc.less(column, pa.scalar(b"1", UNTYPED)))  # as a sign or a leading zero is
+    is_plain = pc.all(pc.equal(below_one, pa.scalar(b"0", UNTYPED)), min_count=0).as_py()
+    return numbers if is_plain else column
 
 
 def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,6 +147,8 @@ def readings(column: pa.ChunkedArray, form: str | None = None) -> dict[str, pa.C
         return {"time": column}
     if pa.types.is_nested(kind) or kind == pa.bool_():
         raise UserError(f"The time column holds {kind}, which is no number or date.")
+    if not pattern and (values := _if_tidy(column)) is not None:
+        return {"time": values}
     text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
     text = pc.if_else(pc.equal(text, ""), None, text)
     if text.null_count == len(text):
@@ -176,6 +179,15 @@ def readings(column: pa.ChunkedArray, form: str | None = None) -> dict[str, pa.C
     if not found:
         raise problems[0]
     return found
+
+
+def _if_tidy(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """Most logs have whole numbers or ISO 8601 throughout, which need no trimming."""
+    for target in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+        with suppress(pa.ArrowInvalid):
+            if column[:1000].cast(pa.large_string()).cast(target).null_count == 0 < len(column):
+                return column.cast(pa.large_string()).cast(target)
+    return None
 
 
 def parse(column: pa.ChunkedArray, form: str | None = None) -> pa.ChunkedArray:

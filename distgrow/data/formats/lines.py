@@ -1,6 +1,6 @@
 """A text file as blocks of whole lines, in UTF-8 and with `\\n`, however it was saved."""
 
-import io
+import codecs
 import json
 from collections.abc import Generator
 
@@ -10,26 +10,52 @@ import pyarrow as pa
 from distgrow.data.sources import Source
 from distgrow.errors import UserError
 
-LONGEST_LINE = 8 << 20  # characters
+LONGEST_LINE = 8 << 20  # bytes
 FIRST_BLOCK = 1 << 20
-BLOCK = 32 << 20
+BLOCK = 16 << 20  # the allocator reuses blocks of this size, and fresh pages cost more than parsing them
 
 
 def blocks(source: Source) -> Generator[bytes, None, None]:
-    """A byte that is no UTF-8 becomes text such as `\\udce9`, which only an id refuses."""
-    with io.BufferedReader(source.unpacked()) as stream:
-        encoding = json.detect_encoding(stream.peek(4))  # by the byte-order mark
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    encoding = _encoding(source)
+    with source.unpacked() as packed:
+        stream = pa.transcoding_input_stream(packed, encoding, "utf-8")
+        rest = b""
         size = FIRST_BLOCK
-        while block := text.read(size):
-            rest = text.readline(LONGEST_LINE)
-            if len(rest) == LONGEST_LINE:
+        while more := stream.read(size):
+            end = 1 + more.rfind(b"\n") or 1 + more.rfind(b"\r", 0, -1)
+            if end:
+                yield _normalised(b"".join([rest, memoryview(more)[:end]]))
+                rest = b""
+            rest += more[end:]
+            if len(rest) > LONGEST_LINE:
                 raise UserError(f"A line of {source.name} is longer than {LONGEST_LINE >> 20} MiB.")
-            block = (block + rest).replace("\ufeff", "")  # joined files each bring their mark
-            if not block.endswith("\n"):
-                block += "\n"
-            yield block.encode(errors="backslashreplace")
             size = BLOCK
+        if rest:
+            yield _normalised(rest + b"\n")
+
+
+def _encoding(source: Source) -> str:
+    with source.unpacked() as stream:
+        return json.detect_encoding(stream.read(4)).removesuffix("-sig")  # by the byte-order mark
+
+
+def _normalised(block: bytes) -> bytes:
+    """A byte that is no UTF-8 becomes text such as `\\udce9`, which only an id refuses."""
+    if b"\r" in block:
+        codes = np.frombuffer(block, np.uint8)
+        returns = np.flatnonzero(codes == ord("\r"))
+        if (codes.take(returns + 1, mode="clip") == ord("\n")).all():
+            block = block.replace(b"\r", b"")  # several times faster than replacing two bytes
+        else:
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if block.isascii():
+        return block
+    block = block.replace(codecs.BOM_UTF8, b"")  # files that were joined each bring their own
+    try:
+        pa.array([block], pa.large_binary()).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return block.decode(errors="surrogateescape").encode(errors="backslashreplace")
+    return block
 
 
 def count(block: bytes) -> int:

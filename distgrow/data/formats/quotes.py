@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgrow.data.arrays import offsets_of
 from distgrow.data.formats import lines
 
 _SAMPLED_LINES = 50  # of a value that may be swallowed rows
@@ -20,12 +21,9 @@ _SAMPLED_LINES = 50  # of a value that may be swallowed rows
 class Records:
     """A block as valid CSV without blank lines."""
 
-    text: pa.Array  # an element for each line of the block, which is empty unless a record starts there
+    text: pa.Array  # an element for each line of the block
+    is_start: np.ndarray  # of a record
     rest: bytes  # lines that wait for the next block, since their quote may close there
-
-    @property
-    def count(self) -> int:
-        return int(np.count_nonzero(pc.binary_length(self.text).to_numpy()))
 
     def joined(self) -> pa.Buffer:
         whole = pa.LargeListArray.from_arrays([0, len(self.text)], self.text)
@@ -47,48 +45,83 @@ class Grammar:
         sep = "".join(f"\\x{byte:02x}" for byte in separator.encode())
         pad = "" if separator == " " else " *"
         plain = rf'{pad}(?:[^{sep}" \n][^{sep}\n]*)?'
-        field = rf'(?:"(?:[^"\n]|"")*"|{plain})'
-        self._valid_line = rf"^{field}(?:{sep}{field})*\n$"
+        field = rf'(?:"(?:[^"]|"")*"|{plain})'
+        self._valid = rf"^{field}(?:{sep}{field})*\n$"
         quoted = rf'{pad}"((?:[^"]++|"")*+)'
         self._field = re.compile(rf'{quoted}"{pad}(?=[{sep}\n])|([^{sep}\n]*)'.encode())
         self._open = re.compile(rf"{quoted}\Z".encode())
 
     def records(self, block: bytes, last: bool) -> Records:
         text, offsets = lines.split(block)
-        changed = dict.fromkeys(np.flatnonzero(self._blank(text)).tolist(), b"")
+        separators = pc.count_substring(text, self._separator).to_numpy()
+        is_blank = self._blank(text, separators)
+        is_start = ~is_blank
+        suspects = self._invalid(text)
+        plain_stop = self._plain_stops(text, offsets, suspects, separators)
+        changed = {}
         end = len(text)
         next_line = 0
-        for number in self._suspect(text):
+        for number in suspects.tolist():
             if number < next_line:
                 continue
-            start = int(offsets[number])
-            values, stop, is_open = self._values(block, start, len(block))
-            if is_open and not last and len(block) - start < lines.LONGEST_LINE:
-                end = number
-                break
-            if len(values) != self._width or self._are_rows(block[start:stop], values):
-                values, stop, _ = self._values(block, start, int(offsets[number + 1]))
-            next_line = number + block.count(b"\n", start, stop)
-            changed[number] = self._separator.encode().join(b'"%b"' % value for value in values) + b"\n"
-            changed |= dict.fromkeys(range(number + 1, next_line), b"")
+            if number in plain_stop:
+                next_line = plain_stop[number]
+            else:
+                record, stop = self._mended(block, int(offsets[number]), int(offsets[number + 1]), last)
+                if record is None:
+                    end = number
+                    break
+                next_line = number + block.count(b"\n", offsets[number], stop)
+                changed[number] = record
+                changed |= dict.fromkeys(range(number + 1, next_line), b"")
+            is_start[number + 1 : next_line] = is_blank[number + 1 : next_line] = False
+        changed |= dict.fromkeys(np.flatnonzero(is_blank).tolist(), b"")
         mask = np.zeros(len(text), bool)
         mask[list(changed)] = True
         replacements = pa.array([changed[number] for number in sorted(changed)], text.type)
-        return Records(pc.replace_with_mask(text, mask, replacements)[:end], block[offsets[end] :])
+        return Records(
+            pc.replace_with_mask(text, mask, replacements)[:end], is_start[:end], block[offsets[end] :]
+        )
 
-    def _blank(self, text: pa.Array) -> np.ndarray:
+    def _blank(self, text: pa.Array, separators: np.ndarray) -> np.ndarray:
         """A row of empty fields is still a row."""
-        empty = pc.equal(pc.utf8_ltrim(text, self._separator + " \t\n"), "")
-        is_row = pc.equal(pc.count_substring(text, self._separator), self._width - 1 or -1)
-        return pc.and_not(empty, is_row).to_numpy(zero_copy_only=False)
+        empty = pc.equal(pc.utf8_ltrim(text, self._separator + " \t\n"), "").to_numpy(zero_copy_only=False)
+        return empty & (separators != (self._width - 1 or -1))
 
-    def _suspect(self, text: pa.Array) -> list[int]:
-        """The lines that are no valid CSV by themselves."""
+    def _invalid(self, records: pa.Array) -> np.ndarray:
+        """The places of those that are no valid CSV by themselves."""
         if not has_quotes(self._separator):
-            return []
-        quoted = pc.indices_nonzero(pc.match_substring(text, '"'))
-        valid = pc.match_substring_regex(text.take(quoted), self._valid_line)
-        return list(quoted.filter(pc.invert(valid)).to_pylist())
+            return np.empty(0, np.int64)
+        quoted = pc.indices_nonzero(pc.match_substring_regex(records, '"'))
+        valid = pc.match_substring_regex(records.take(quoted), self._valid)
+        return quoted.filter(pc.invert(valid)).to_numpy().astype(np.int64)
+
+    def _plain_stops(
+        self, text: pa.Array, offsets: np.ndarray, suspects: np.ndarray, separators: np.ndarray
+    ) -> dict[int, int]:
+        """The first line and the stop of valid records of several lines, which need no closer look."""
+        odd = np.flatnonzero(pc.count_substring(text, '"').to_numpy() % 2) if len(suspects) else suspects
+        opening = np.flatnonzero(np.isin(odd[:-1], suspects))
+        opening = opening[np.diff(opening, prepend=-2) > 1]  # a line that closes one record opens no other
+        spans = np.stack([odd[opening], odd[opening + 1] + 1], 1)
+        if not len(spans):
+            return {}
+        first, stop = spans.T
+        buffers = [None, pa.py_buffer(offsets[spans.ravel()]), text.buffers()[2]]
+        records = pa.Array.from_buffers(text.type, spans.size - 1, buffers)[::2]
+        wide_before = offsets_of(separators >= self._width - 1)
+        is_plain = (separators[first] < self._width - 1) | (wide_before[stop] == wide_before[first + 1])
+        is_plain[self._invalid(records)] = False
+        return dict(spans[is_plain].tolist())
+
+    def _mended(self, block: bytes, start: int, line_end: int, last: bool) -> tuple[bytes | None, int]:
+        """The record that starts here as valid CSV, and its stop. None if that depends on the next block."""
+        values, stop, is_open = self._values(block, start, len(block))
+        if is_open and not last and len(block) - start < lines.LONGEST_LINE:
+            return None, start
+        if len(values) != self._width or self._are_rows(block[start:stop], values):
+            values, stop, _ = self._values(block, start, line_end)
+        return self._separator.encode().join(b'"%b"' % value for value in values) + b"\n", stop
 
     def _values(self, block: bytes, start: int, end: int) -> tuple[list[bytes], int, bool]:
         """A record's values with quotes doubled, where it stops, and whether a quote is open at `end`."""

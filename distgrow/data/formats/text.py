@@ -1,12 +1,14 @@
 """Delimited text, parsed by DuckDB a block at a time. Every line is a row, blank, or counted as malformed."""
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -25,6 +27,32 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "temp_directory": "",
     "arrow_large_buffer_size": True,
 }
+
+
+@contextmanager
+def _parser(layout: header.Layout, places: Sequence[int]) -> Iterator[Callable[[Any], pa.Table]]:
+    """A function from a block to its rows. It leaves malformed ones out, for the caller to count."""
+    quote = '"' if quotes.has_quotes(layout.separator) else ""
+    with duckdb.connect(config=_CONFIG) as connection, nameless_file(lines.BLOCK) as file:
+
+        def parse(text: bytes | pa.Buffer) -> pa.Table:
+            file.seek(0)
+            file.truncate(file.write(text))
+            rows = connection.read_csv(
+                str(path_of(file)),
+                auto_detect=False,
+                header=False,
+                sep=layout.separator,
+                quotechar=quote,
+                escapechar=quote,
+                columns={f"c{place}": "VARCHAR" for place in range(len(layout.names))},
+                ignore_errors=True,
+                max_line_size=lines.LONGEST_LINE,
+                buffer_size=lines.LONGEST_LINE,
+            )
+            return rows.select(*(f"c{place}" for place in places)).to_arrow_table()
+
+        yield parse
 
 
 class TextReader:
@@ -51,46 +79,27 @@ class TextReader:
         line = len(above) + 1
         rest = b""
         problem = ""
-        with closing(blocks), duckdb.connect(config=_CONFIG) as connection:
+        is_plain = True  # whether every line of the last block was a row
+        with closing(blocks), _parser(self._layout, places) as parse:
             for block in itertools.chain([first], blocks, [None]):
                 if block is None and not rest:
                     break
                 text = rest + (block or b"")
-                rest = b""
                 count = lines.count(text)
-                table = self._parse(connection, text, places)
-                if len(table) == count:
+                if is_plain and not rest and len(table := parse(text)) == count:
                     yield self._without_headers(table, places)
                     line += count
                     continue
                 records = grammar.records(text, last=block is None)
                 rest = records.rest
-                table = self._parse(connection, records.joined(), places)
-                malformed = records.count - len(table)
-                problem = self._problem(records.text, line) if malformed and not problem else problem
+                table = parse(records.joined())
+                is_plain = len(table) == count
+                malformed = int(records.is_start.sum()) - len(table)
+                if malformed and not problem:
+                    problem = self._problem(records, line)
                 yield replace(self._without_headers(table, places), malformed=malformed, problem=problem)
                 line += len(records.text)
             yield self._above_header(above[:-1], places)
-
-    def _parse(
-        self, connection: duckdb.DuckDBPyConnection, text: bytes | pa.Buffer, places: Sequence[int]
-    ) -> pa.Table:
-        quote = '"' if quotes.has_quotes(self._layout.separator) else ""
-        with nameless_file(len(text)) as file:
-            file.write(text)
-            rows = connection.read_csv(
-                str(path_of(file)),
-                auto_detect=False,
-                header=False,
-                sep=self._layout.separator,
-                quotechar=quote,
-                escapechar=quote,
-                columns={f"c{place}": "VARCHAR" for place in range(len(self.fields))},
-                ignore_errors=True,  # the caller counts them
-                max_line_size=lines.LONGEST_LINE,
-                buffer_size=lines.LONGEST_LINE,
-            )
-            return rows.select(*(f"c{place}" for place in places)).to_arrow_table()
 
     def _without_headers(self, table: pa.Table, places: Sequence[int]) -> Batch:
         """Files that were joined end to end repeat their header."""
@@ -111,11 +120,12 @@ class TextReader:
         nothing = [pa.chunked_array([], ids.UNTYPED) for _ in places]
         return Batch(nothing, count, "a line above the header looks like a row" if count else "")
 
-    def _problem(self, records: pa.Array, first_line: int) -> str:
+    def _problem(self, records: quotes.Records, first_line: int) -> str:
         expected = len(self.fields)
-        for number, record in enumerate(records, first_line):
-            text = record.as_py().removesuffix("\n")
+        is_whole = records.is_start & np.append(records.is_start[1:], True)
+        for number in np.flatnonzero(records.is_start).tolist():
+            text = records.text[number].as_py().removesuffix("\n")
             found = len(header.split(text, self._layout.separator))
-            if text and found != expected:
-                return f"line {number:,} has {found} fields and not {expected}: {text[:80]!r}"
-        return f"a line is longer than {lines.LONGEST_LINE >> 20} MiB"
+            if found != expected and (is_whole[number] or text.count('"') % 2 == 0):
+                return f"line {first_line + number:,} has {found} fields and not {expected}: {text[:80]!r}"
+        return f"a row has too few or too many fields, or is longer than {lines.LONGEST_LINE >> 20} MiB"
