@@ -27,8 +27,13 @@ def numbers(column: pa.ChunkedArray, what: str) -> np.ndarray:
 def _with_decimal_points(text: pa.ChunkedArray, what: str) -> pa.ChunkedArray:
     """Spreadsheets in much of the world write 4,5."""
     with_comma = text.filter(pc.match_substring(text, ","))
-    if not len(with_comma) or not pc.all(pc.match_substring_regex(with_comma, _WITH_COMMA)).as_py():
+    if not len(with_comma):
         return text
+    others = with_comma.filter(pc.invert(pc.match_substring_regex(with_comma, _WITH_COMMA)))
+    if len(others):
+        raise UserError(
+            f"The {what} column must hold numbers, with no separator of thousands, not {others[0].as_py()!r}."
+        )
     if pc.all(pc.match_substring_regex(with_comma, _IN_THOUSANDS)).as_py():
         raise UserError(
             f"In the {what} column, the comma of {with_comma[0]} could mark decimals or thousands. "

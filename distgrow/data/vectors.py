@@ -30,6 +30,8 @@ def read_vectors(source: Log, column: str | None = None) -> Described:
     if not parts or len({part.shape[1] for part in parts}) > 1:
         raise UserError("The item vectors must all have one length, and there must be some.")
     codes, known = ids.encode(reader.read(names, columns.Wanted({"item": None}))["item"], "item")
+    if not len(known):
+        raise UserError("The item vectors have no ids: their item column is blank.")
     if len(known) < np.count_nonzero(codes >= 0):
         raise UserError(f"Item {known[np.bincount(codes[codes >= 0]).argmax()]} has more than one vector.")
     vectors, done = _zeros(len(known) + 1, parts[0].shape[1]), 0

@@ -73,3 +73,13 @@ def test_a_comma_that_could_mark_thousands_is_asked_about(tmp_path):
     (tmp_path / "vectors.csv").write_text("item;a\nx;1,250\n")
     with pytest.raises(UserError, match="decimals or thousands"):
         read_vectors(tmp_path / "vectors.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("item;a\nx;0,5\ny;1.250,5\n", "thousands, not '1.250,5'"), ("item,a\n,1\n,2\n", "have no ids")],
+)
+def test_the_refusal_of_item_vectors_names_the_cause(tmp_path, text, message):
+    (tmp_path / "vectors.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_vectors(tmp_path / "vectors.csv")

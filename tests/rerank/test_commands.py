@@ -165,3 +165,16 @@ def test_a_token_level_reranker_chooses_among_more_than_it_shows(trained, tmp_pa
     assert (three.item_id < 150).mean() > (six.item_id < 150).mean() and len(
         joined.recommend(history=log, items=[1, 2], keep_seen=True)
     ) == 20
+
+
+def test_the_time_format_reaches_the_history_in_every_command(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lists = logged(100, 0)
+    lists.assign(user=lists.list_id, time="03/04/2024").to_csv("lists.csv", index=False)
+    pd.DataFrame({"user": range(100), "item": "007", "time": "01/02/2024"}).to_csv("log.csv", index=False)
+    read = "lists.csv", "--history=log.csv", "--time-format=day-first"
+    brief = "--set=model.dim=8", "--set=train.max_steps=2"
+    assert command("rerank", "train", *read, "--out=run", *brief)[0] == 0
+    assert command("rerank", "evaluate", "run", *read)[0] == 0
+    assert command("rerank", "apply", "run", *read, "--out=ordered.csv")[0] == 0
+    assert "--time-format" in command("rerank", "evaluate", "run", *read[:2])[2]
