@@ -17,14 +17,18 @@ from benchmarks.peers.search import peer_python
 from benchmarks.suite import Job, run_suite
 from benchmarks.tasks import make_task
 from benchmarks.timing import ROOT
-from distgrow.catalog.team import Team
-from distgrow.run.folder import Run
-from distgrow.run.loading import load_network
+from distgrow.distributed.communicator import Communicator
+from distgrow.retrieval.loading import load_network
+from distgrow.retrieval.run import Run
 
 
 def flops(path: Path) -> dict[str, float]:
     run = Run(path)
-    return {"per_target": catalogs.useful_flops(load_network(run, Team())[0], run.split.training(run.data))}
+    return {
+        "per_target": catalogs.useful_flops(
+            load_network(run, Communicator())[0], run.split.training(run.data)
+        )
+    }
 
 
 def jobs(data: Path, work: Path) -> Iterator[Job]:

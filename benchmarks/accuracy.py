@@ -21,13 +21,13 @@ from benchmarks.peers.search import peer_python, run_once
 from benchmarks.tasks import WEEK_BEFORE_THE_END, make_task, make_week_task
 from benchmarks.timing import ROOT
 from distgrow import api
-from distgrow.catalog.team import Team
 from distgrow.data.split import cases
-from distgrow.evaluation import metrics
-from distgrow.model.network import Network
-from distgrow.recommendation.ranking import Ranker
-from distgrow.run import checkpoint
-from distgrow.run.folder import Run
+from distgrow.distributed.communicator import Communicator
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.retrieval.evaluation import metrics
+from distgrow.retrieval.run import Run
+from distgrow.retrieval.top_k import TopK
+from distgrow.training import checkpoint
 
 AMAZON, SEEDS, VARIANTS = ("beauty", "toys", "sports"), (0, 1, 2), ("hybrid", "adaptive")
 LEAVE_ONE_OUT = {"data.split": "leave-one-out"}
@@ -101,9 +101,9 @@ def ablated(run: Run, device: torch.device, sweep: bool) -> dict[str, float]:
     histories, targets = cases(run.data, places)
 
     def ndcg(**changes: Any) -> float:
-        network = Network(run.settings.updated({"fading": changes}), run.tree, Team(device))
+        network = RetrievalModel(run.settings.updated({"fading": changes}), run.tree, Communicator(device))
         checkpoint.load(run, checkpoint.delivered_steps(run), network)
-        return metrics.means(metrics.model_ranks(Ranker(network), histories, targets, True))["ndcg@10"]
+        return metrics.means(metrics.model_ranks(TopK(network), histories, targets, True))["ndcg@10"]
 
     found = {}
     for ranking in ("chain", "expected"):
@@ -130,7 +130,7 @@ def measure(name: str, data: Path, work: Path) -> None:
     if name.startswith("ablation/"):
         result["rankings"] = ablated(Run(out), device, sweep=name == "ablation/hybrid")
     else:
-        result |= {"memory": Run(out).remembered(), "test": api.evaluate(out, workers=1)}
+        result |= {"memory": Run(out).rescorer_report(), "test": api.evaluate(out, workers=1)}
     path = work / "accuracy" / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(result, indent=1))

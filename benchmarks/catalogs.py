@@ -10,17 +10,17 @@ import torch
 
 from benchmarks.dense import DensePreferGrow
 from benchmarks.timing import seconds_of
-from distgrow.catalog.team import Team
-from distgrow.catalog.tree import Tree
 from distgrow.config import Settings
 from distgrow.data.arrays import stable_order
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.data.synthetic import shop_log
-from distgrow.model.network import Network
-from distgrow.scratch import reuse_memory
-from distgrow.training import defaults
-from distgrow.training.step import Stepper
+from distgrow.distributed.communicator import Communicator
+from distgrow.host_memory import reuse_memory
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.partition.tree import Tree
+from distgrow.retrieval import defaults
+from distgrow.training.step import TrainStep
 
 SEED = 2027  # used for nothing else, so no setting was tuned on these catalogs
 USERS = 200_000
@@ -33,36 +33,36 @@ def generated(items: int, users: int = USERS) -> Histories:
 
 
 def stepping(
-    settings: Settings, tree: Tree, vectors: torch.Tensor, training: Histories, team: Team
-) -> tuple[Network, Callable[[], Any], float]:
+    settings: Settings, tree: Tree, vectors: torch.Tensor, training: Histories, comm: Communicator
+) -> tuple[RetrievalModel, Callable[[], Any], float]:
     """A fresh network, a call that trains it for a step, and the targets in a step."""
     reuse_memory()
-    network = Network(settings, tree, team)
+    network = RetrievalModel(settings, tree, comm)
     network.initialise(lambda low, high: [(low, vectors[low:high])])
-    stepper, steps = Stepper(network, deepspeed=False), itertools.count()
+    train_step, steps = TrainStep(network, deepspeed=False), itertools.count()
     batches = Batches(training, settings.model.history, settings.train.batch, 0)
     return (
         network,
-        lambda: stepper.step(batches.batch(next(steps)), 1.0),
+        lambda: train_step.step(batches.batch(next(steps)), 1.0),
         batches.targets / batches.steps_per_epoch,
     )
 
 
 def cost(items: int, changes: dict[str, Any], ranked: int = 2000, seconds: float = 3) -> dict[str, float]:
     """Ranking is timed after the few seconds of training, when it prunes less than it will later."""
-    from distgrow.catalog.build import build_catalog
+    from distgrow.partition.build import build_catalog
 
     training = generated(items)
     settings = defaults.resolve(Settings().updated(changes), training, items, None)
     began = time.perf_counter()
     pieces: list[torch.Tensor] = []
-    tree = build_catalog(training, items, settings, Team(), lambda first, piece: pieces.append(piece))
+    tree = build_catalog(training, items, settings, Communicator(), lambda first, piece: pieces.append(piece))
     partition, vectors = time.perf_counter() - began, torch.cat(pieces)
-    network, step, targets = stepping(settings, tree, vectors, training, Team())
+    network, step, targets = stepping(settings, tree, vectors, training, Communicator())
     rate, allowed = targets / seconds_of(step, seconds), tree.reaching(None)
     ranking = seconds_of(lambda: network.top_k(training[:ranked], 10, True, allowed), 0, least=1)
     return {
-        "rank": tree.rank,
+        "rank": tree.clusters,
         "partition_seconds": partition,
         "targets_per_second": rate,
         "users_per_second": ranked / ranking,
@@ -83,7 +83,7 @@ def dense_cost(
     }
 
 
-def useful_flops(network: Network, training: Histories) -> float:
+def useful_flops(network: RetrievalModel, training: Histories) -> float:
     """Of a target, forward and backward: the encoder's products, unmasked attention, and the logits."""
     settings, tree, dim = network.settings, network.tree, network.table.dim
     batch = Batches(training, settings.model.history, 100_000, 0).batch(0)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from benchmarks.timing import command, finish, matmul_flops, python, seconds_of
-from distgrow.catalog.team import Team
-from distgrow.launch.launcher import launched
-from distgrow.run.folder import Run
+from distgrow.distributed.communicator import Communicator
+from distgrow.launch.worker_group import worker_group
+from distgrow.retrieval.run import Run
 from distgrow.training.step import precision_of
 
 
@@ -30,20 +30,21 @@ def measure() -> dict[str, Any]:
     }
 
 
-def one_bare_step(run: Run, team: Team) -> dict[str, Any]:
-    from distgrow.training.engine import deepspeed_engine
-    from distgrow.training.optimizer import DenseOptimizer
+def one_bare_step(run: Run, comm: Communicator) -> dict[str, Any]:
+    from distgrow.training.engine import DeepSpeedOptimizer
 
     layer = torch.nn.Linear(2, 2)
-    engine = deepspeed_engine(layer, DenseOptimizer(layer), team)
-    engine.backward(engine(torch.ones(2)).sum())
-    engine.step()
+    optimizer = DeepSpeedOptimizer(layer, comm)
+    optimizer.backward(layer(torch.ones(2)).sum())
+    optimizer.step(1e-3)
     return {}
 
 
 if __name__ == "__main__":
+    from benchmarks import machine  # workers cannot import a function of `__main__`
+
     with tempfile.TemporaryDirectory() as folder:
         empty = Run(Path(folder))
         empty.manifest.touch()
-        with launched(empty, 2, "cpu", None) as launch:
-            launch("benchmarks.machine:one_bare_step")
+        with worker_group(empty, 2, "cpu", None) as launch:
+            launch(machine.one_bare_step)

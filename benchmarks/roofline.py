@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from benchmarks.timing import matmul_flops
-from distgrow.catalog.kernels import RowStep
-from distgrow.catalog.team import Team
-from distgrow.model.network import Network
-from distgrow.run.folder import Run
+from distgrow.distributed.communicator import Communicator
+from distgrow.embedding.kernels import AdagradArgs
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.retrieval.run import Run
 
 
 def _seconds(call: Callable[[], Any]) -> float:
@@ -20,13 +20,13 @@ def _seconds(call: Callable[[], Any]) -> float:
     return do_bench(call, warmup=5, rep=40, return_mode="median") / 1000
 
 
-def kernel_shares(run: Run, team: Team) -> dict[str, float]:
+def kernel_shares(run: Run, comm: Communicator) -> dict[str, float]:
     """On one batch of a run. The floor reads a touched row once for each kernel, and writes it once."""
-    from distgrow.catalog.kernels import with_triton
+    from distgrow.embedding.kernels import with_triton
 
-    device, memory = team.device, torch.empty(1 << 28, device=team.device)
+    device, memory = comm.device, torch.empty(1 << 28, device=comm.device)
     flops, bandwidth = matmul_flops(device, torch.bfloat16, 8192), 2 * memory.nbytes / _seconds(memory.clone)
-    network = Network(run.settings.updated({"train.kernels": "triton"}), run.tree, team)
+    network = RetrievalModel(run.settings.updated({"train.kernels": "triton"}), run.tree, comm)
     table, dim = network.table, network.table.dim
     table.shard.weight.normal_(std=0.2)
     groups = table.place(run.batches().batch(0).target).groups.ravel()
@@ -34,12 +34,12 @@ def kernel_shares(run: Run, team: Team) -> dict[str, float]:
     request = table.shard, queries, torch.from_numpy(skip).to(device), table.plan(groups)
     lse, mean = with_triton.score(*request)
     slots, rule = (
-        torch.full_like(table.shard.moment, -1).int(),
-        with_triton.rule_of(RowStep(0.01, 1, 1, 1), device),
+        torch.full_like(table.shard.accumulator, -1).int(),
+        with_triton.rule_of(AdagradArgs(0.01, 1, 1, 1), device),
     )
     rest = lse, torch.ones_like(lse), slots, mean, rule
     scoring = _seconds(lambda: with_triton.score(*request))
-    descending = _seconds(lambda: with_triton.descend(*request, *rest))
+    descending = _seconds(lambda: with_triton.fused_backward_update(*request, *rest))
     blocks = table.blocks(groups)
     moved = 3 * 4 * dim * int(blocks.size.sum()) + 2 * queries.nbytes + mean.nbytes
     floor = max(moved / bandwidth, 6 * dim * int(blocks.size @ blocks.count) / flops)

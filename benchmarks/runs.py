@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks.timing import command, finish, python
 from distgrow.launch.private import kill_descendants, private_environment
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.training.checkpoint import read_state
 
 _FROM_PYTHON = """
 import sys, distgrow
@@ -30,7 +30,7 @@ def _fresh(out: Path) -> Path:
 def _record(timed: dict[str, Any], out: Path) -> dict[str, Any]:
     """The run in the peers' terms. Unlike theirs, its clock runs on during validation and checkpoints."""
     run, began = Run(out), timed["began"]
-    events, state = run.journal.read()[0], read_state(run)
+    events, state = run.event_log.read()[0], read_state(run)
     validations = [event for event in events if event["event"] == "validation"]
     saving = [b["time"] - a["time"] for a, b in itertools.pairwise(events) if b["event"] == "checkpoint"]
     read, partitioned = (
@@ -123,6 +123,6 @@ def scaling(trained: Path, work: Path, steps: int = 100) -> dict[str, float]:
 
 
 def _steady_rate(run: Run) -> float:
-    events = run.journal.read()[0]
+    events = run.event_log.read()[0]
     steady = [event for event in events if event["event"] == "progress"][2:]
     return sum(event["targets"] for event in steady) / sum(event["seconds"] for event in steady)

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distgrow.catalog.kernels import RowStep, with_torch
-from distgrow.catalog.team import upload
 from distgrow.config import ModelSettings
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
+from distgrow.distributed.transfer import upload
+from distgrow.embedding.kernels import AdagradArgs, with_torch
+from distgrow.host_memory import reuse_memory
 from distgrow.model.encoder import Encoder
-from distgrow.scratch import reuse_memory
-from distgrow.training.replay import Replay
+from distgrow.training.cuda_graph import CudaGraphRunner
 from distgrow.training.step import precision_of
 
 DEFAULTS = {
@@ -66,7 +66,7 @@ class SampledSoftmax(nn.Module):
         self.optimizer = torch.optim.AdamW(
             self.parameters(), self.lr, betas=(0.9, 0.98), fused=True, capturable=device.type == "cuda"
         )
-        self.replay = Replay(self._step, device)
+        self.replay = CudaGraphRunner(self._step, device)
 
     def step(self, progress: float) -> int:
         """One step, `progress` of the way through training. Returns its number of targets."""
@@ -105,7 +105,7 @@ class SampledSoftmax(nn.Module):
         self.optimizer.step()
         self.optimizer.zero_grad()
         keep = torch.exp(-rate * settings["decay"] / self.batches.steps_per_epoch)
-        step = RowStep(rate * settings["table_lr"], keep=keep, unit=1.0, floor=0.1)
+        step = AdagradArgs(rate * settings["table_lr"], keep=keep, unit=1.0, floor=0.1)
         with_torch.update(self.table, self.moment, rows, vectors.grad[gathered], step)
         return loss.detach()
 

@@ -21,7 +21,7 @@ from benchmarks.suite import Job, run_suite
 from benchmarks.targets import Goal, goal_table
 from benchmarks.timing import ROOT, python
 from distgrow.data.synthetic import shop_log
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
 
 GIB = 1 << 30
 SETTINGS = {
@@ -75,8 +75,8 @@ def whole_road(items: int, events: int, workers: int, work: Path) -> dict[str, A
     shutil.rmtree(run, ignore_errors=True)
     options = [f"--set={key}={value}" for key, value in SETTINGS.items()]
     result = {"train": measured("train", data, "--out", run, "--workers", workers, *options)}
-    journal = Run(run).journal.read()[0]
-    steady = [event for event in journal if event["event"] == "progress"][2:]
+    event_log = Run(run).event_log.read()[0]
+    steady = [event for event in event_log if event["event"] == "progress"][2:]
     if workers == 1:
         pq.write_table(pa.table({"user": Run(run).data.user_ids[-10_000:]}), users)
         result["evaluate"] = measured("evaluate", run, "--json")
@@ -84,7 +84,7 @@ def whole_road(items: int, events: int, workers: int, work: Path) -> dict[str, A
     result |= {
         "items": items,
         "counts": Run(run).data.counts(),
-        "workers": journal[-1]["workers"],
+        "workers": event_log[-1]["workers"],
         "format": Run(run).settings.table.format,
         "seconds_per_target": float(np.median([event["seconds"] / event["targets"] for event in steady])),
     }

@@ -10,19 +10,19 @@ from matplotlib.figure import Figure
 
 from benchmarks import pages
 from benchmarks.catalogs import generated
-from distgrow import files
-from distgrow.catalog.balance import balanced_order
-from distgrow.catalog.team import Team
-from distgrow.catalog.tree import Tree, level_sizes
 from distgrow.config import Settings
 from distgrow.data.batches import Batches
-from distgrow.launch.connection import cluster_address
-from distgrow.launch.launcher import launched
-from distgrow.model.network import Network
-from distgrow.run.folder import Run
-from distgrow.scratch import reuse_memory
-from distgrow.training import defaults
-from distgrow.training.step import Stepper
+from distgrow.distributed.communicator import Communicator
+from distgrow.host_memory import reuse_memory
+from distgrow.launch.driver_client import cluster_address
+from distgrow.launch.worker_group import worker_group
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.partition.balance import balanced_order
+from distgrow.partition.tree import Tree, level_sizes
+from distgrow.retrieval import defaults
+from distgrow.retrieval.run import Run
+from distgrow.storage import files
+from distgrow.training.step import TrainStep
 
 PARTS = "compute", "communication", "waiting"
 _WARM_UP = 3  # steps
@@ -39,7 +39,7 @@ def _tree(counts: np.ndarray, rank: int) -> Tree:
 
 
 def measure(
-    run: Run, team: Team, cases: list[tuple[int, int]], steps: int, threads: int
+    run: Run, comm: Communicator, cases: list[tuple[int, int]], steps: int, threads: int
 ) -> list[dict[str, Any]]:
     """Seconds of a step for each catalog size and batch, as the mean over the workers."""
     torch.set_num_threads(threads)
@@ -51,20 +51,23 @@ def measure(
             {"train.batch": batch, "model.dim": 64, "model.layers": 1, "model.dropout": 0}
         )
         settings = defaults.resolve(given, training, items, None)
-        network = Network(
-            settings, _tree(np.bincount(training.item, minlength=items), settings.fading.rank), team
+        network = RetrievalModel(
+            settings, _tree(np.bincount(training.item, minlength=items), settings.fading.rank), comm
         )
         network.table.shard.weight.normal_(0, 0.1)
-        stepper, batches = Stepper(network, deepspeed=team.size > 1), Batches(training, 50, batch, 0)
+        train_step, batches = (
+            TrainStep(network, deepspeed=comm.world_size > 1),
+            Batches(training, 50, batch, 0),
+        )
         for step in range(_WARM_UP + steps):
             if step == _WARM_UP:
-                team.wait()
-                team.meter.seconds, began, targets = [], time.perf_counter(), 0
-            mine = batches.batch(step, team.rank, team.size)
-            stepper.step(mine, 0.1).item()
+                comm.barrier()
+                comm.meter.seconds, began, targets = [], time.perf_counter(), 0
+            mine = batches.batch(step, comm.rank, comm.world_size)
+            train_step.step(mine, 0.1).item()
             targets = targets + mine.targets if step >= _WARM_UP else 0
-        whole, collectives, team.meter.seconds = time.perf_counter() - began, team.meter.seconds, None
-        times = np.array(team.each(lambda mine=(whole, *collectives): mine)) / steps
+        whole, collectives, comm.meter.seconds = time.perf_counter() - began, comm.meter.seconds, None
+        times = np.array(comm.run_on_all(lambda mine=(whole, *collectives): mine)) / steps
         # The last to reach a collective waits for nobody, so its time there is the communication.
         inside, communication = times[:, 1:].sum(1).mean(), times[:, 1:].min(0).sum()
         parts = times[:, 0].mean() - inside, communication, inside - communication
@@ -154,6 +157,8 @@ def main() -> None:
     out, counts, rows = files.locate(args.out), sorted(set(args.workers)), []
     run, threads = Run(out / "launch"), None
     files.write_json(run.manifest, {})
+    from benchmarks import scaling  # workers cannot import a function of `__main__`
+
     for workers in reversed(counts):  # every worker gets as many threads as it can in the largest team
         cases = {
             (kind, items): (items * scale // counts[0], args.batch * scale // counts[0])
@@ -161,9 +166,9 @@ def main() -> None:
             for items in args.items
         }
         distinct = list(dict.fromkeys(cases.values()))
-        with launched(run, workers, "auto", cluster_address(args.address)) as launch:
-            threads, device = threads or launch.crew.threads, launch.crew.device
-            found = launch("benchmarks.scaling:measure", cases=distinct, steps=args.steps, threads=threads)
+        with worker_group(run, workers, "auto", cluster_address(args.address)) as launch:
+            threads, device = threads or launch.worker_spec.threads, launch.worker_spec.device
+            found = launch(scaling.measure, cases=distinct, steps=args.steps, threads=threads)
         rows[:0] = [
             {"kind": kind, "first_items": first, "items": case[0], "batch": case[1], "workers": workers}
             | found[distinct.index(case)]

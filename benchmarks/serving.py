@@ -9,9 +9,9 @@ import torch
 
 import distgrow
 from benchmarks.timing import command, seconds_of
-from distgrow.catalog.team import Team
-from distgrow.recommendation.ranking import Ranker
-from distgrow.run.loading import load_network
+from distgrow.distributed.communicator import Communicator
+from distgrow.retrieval.loading import load_network
+from distgrow.retrieval.top_k import TopK
 
 
 def measure(run: Path) -> dict[str, float]:
@@ -24,7 +24,7 @@ def measure(run: Path) -> dict[str, float]:
     began = time.perf_counter()
     model.recommend()
     in_python = time.perf_counter() - began
-    model._ranker, began = Ranker(load_network(model.run, Team())[0]), time.perf_counter()
+    model._ranker, began = TopK(load_network(model.run, Communicator())[0]), time.perf_counter()
     model.recommend()
     alone = len(data.users) / (time.perf_counter() - began)
     whole = command("-m", "distgrow", "recommend", run, "--all", "--out", run.with_suffix(".parquet"))[

@@ -15,7 +15,7 @@ from benchmarks.suite import Job, run_suite
 from benchmarks.targets import Goal, goal_table
 from benchmarks.tasks import make_task
 from benchmarks.timing import ROOT, command
-from distgrow import files
+from distgrow.storage import files
 from distgrow.tuning.sweep import FINISHED, Sweep
 
 SWEEPS = {"random": ("--search=random", "--no-pruning"), "default": ()}

@@ -6,10 +6,14 @@ import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Generic, Never, Self, cast
 
-from distgrow import files
+from typing_extensions import TypeVar
+
 from distgrow.errors import UserError
+
+# The type of a setting that is left at `auto`. It is None in `RequestedSettings`. Plain `Settings` have none.
+Auto = TypeVar("Auto", default=Never, covariant=True)
 
 
 def setting(
@@ -32,41 +36,41 @@ def setting(
 
 
 @dataclass(frozen=True)
-class DataSettings:
+class DataSettings(Generic[Auto]):
     split: str = setting(
         "default", "What is held out.", choices=("default", "leave-one-out", "time", "user", "given")
     )
     split_at: str | None = setting(None, "The moment of the `time` split; auto holds out a tenth.", kind=str)
-    keep_seen: bool | None = setting(None, "Whether seen items may be recommended again.", kind=bool)
+    keep_seen: bool | Auto = setting(None, "Whether seen items may be recommended again.", kind=bool)
 
 
 @dataclass(frozen=True)
-class ModelSettings:
+class ModelSettings(Generic[Auto]):
     head: str = setting("consistent", "How items are scored.", choices=("consistent", "ratio"))
-    dim: int | None = setting(None, "Width of the embeddings and the encoder.", kind=int, least=2, limit=2048)
-    layers: int | None = setting(None, "Transformer blocks.", kind=int, least=1, limit=64)
+    dim: int | Auto = setting(None, "Width of the embeddings and the encoder.", kind=int, least=2, limit=2048)
+    layers: int | Auto = setting(None, "Transformer blocks.", kind=int, least=1, limit=64)
     heads: int = setting(1, "Attention heads.", least=1)
-    history: int | None = setting(
+    history: int | Auto = setting(
         None, "Events that the encoder looks back on.", kind=int, least=1, limit=4096
     )
-    dropout: float | None = setting(None, "Dropout rate.", kind=float, most=0.95)
-    convolution: int | None = setting(
+    dropout: float | Auto = setting(None, "Dropout rate.", kind=float, most=0.95)
+    convolution: int | Auto = setting(
         None, "Earlier events that are mixed into each input.", kind=int, most=8
     )
-    cluster_input: float | None = setting(None, "Weight of an item's top cluster in its input.", kind=float)
+    cluster_input: float | Auto = setting(None, "Weight of an item's top cluster in its input.", kind=float)
     memory: bool = setting(True, "Add the transition memory, if validation agrees.", may_change=True)
 
     @property
-    def partition_width(self) -> int:
+    def partition_width(self: ModelSettings) -> int:
         """Of the vectors that k-means clusters and that the table's rows start from."""
-        return max(64, chosen(self.dim))
+        return max(64, self.dim)
 
 
 @dataclass(frozen=True)
-class FadingSettings:
-    rank: int | None = setting(None, "Number of item clusters, r.", kind=int, least=1)
+class FadingSettings(Generic[Auto]):
+    rank: int | Auto = setting(None, "Number of item clusters, r.", kind=int, least=1)
     partition: str = setting("kmeans", "How items are put in clusters.", choices=("kmeans", "random"))
-    kind: str | None = setting(
+    kind: str | Auto = setting(
         None, "What replaces a faded item.", kind=str, choices=("pointwise", "pairwise", "hybrid", "adaptive")
     )
     item_share: float = setting(0.99, "λ: the items' share of a hybrid or adaptive fading.", most=1)
@@ -78,7 +82,7 @@ class FadingSettings:
         "How t and x_t are drawn; the expected loss is the same.",
         choices=("importance", "plain"),
     )
-    offset: bool | None = setting(None, "Give ratios against ⊥ their known scale.", kind=bool)
+    offset: bool | Auto = setting(None, "Give ratios against ⊥ their known scale.", kind=bool)
     curriculum: int = setting(0, "Steps over which training spreads from the late times to all.")
     non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
     guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")
@@ -89,10 +93,19 @@ class FadingSettings:
         choices=("expected", "chain"),
     )
 
+    @property
+    def mass_on_items(self) -> float:
+        """λ: how much of a cluster's fading weight lies on its items. The rest lies on ⊥."""
+        return {"pointwise": 0.0, "pairwise": 1.0}.get(str(self.kind), self.item_share)
+
+    @property
+    def has_negative(self) -> bool:
+        return self.mass_on_items < 1
+
 
 @dataclass(frozen=True)
-class TableSettings:
-    format: str | None = setting(
+class TableSettings(Generic[Auto]):
+    format: str | Auto = setting(
         None,
         "Of the item table; bf16 is rounded at random.",
         kind=str,
@@ -106,13 +119,13 @@ class TableSettings:
 
 
 @dataclass(frozen=True)
-class RerankSettings:
-    operation: str | None = setting(
+class RerankSettings(Generic[Auto]):
+    operation: str | Auto = setting(
         None, "The forward process; auto is token where some candidates are not shown.",
         kind=str, choices=("permutation", "token"),
     )  # fmt: skip
     beta: float = setting(0.3, "β: the chance of a change in one forward step.", least=0.01, most=0.5)
-    steps: int | None = setting(
+    steps: int | Auto = setting(
         None, "Steps of the forward process, and most steps of the search.", kind=int, least=1, most=20
     )
     beam: int = setting(
@@ -125,27 +138,27 @@ class RerankSettings:
         None, "The least feedback that counts as positive; auto is any above 0.", kind=float
     )
     split: str = setting("random", "Which lists are held out to validate.", choices=("random", "last"))
-    length: int | None = setting(
+    length: int | Auto = setting(
         None, "Positions that have an embedding of their own.", kind=int, least=1, limit=100_000
     )
-    use_rank: bool | None = setting(None, "Whether an item's starting position is an input.", kind=bool)
-    use_history: bool | None = setting(None, "Whether the users' earlier events are an input.", kind=bool)
-    use_score: bool | None = setting(None, "Whether the first stage's score is an input.", kind=bool)
+    use_rank: bool | Auto = setting(None, "Whether an item's starting position is an input.", kind=bool)
+    use_history: bool | Auto = setting(None, "Whether the users' earlier events are an input.", kind=bool)
+    use_score: bool | Auto = setting(None, "Whether the first stage's score is an input.", kind=bool)
 
 
 @dataclass(frozen=True)
-class TrainSettings:
-    epochs: float | None = setting(
+class TrainSettings(Generic[Auto]):
+    epochs: float | Auto = setting(
         None, "Most passes over the data.", kind=float, least=1e-9, may_change=True
     )
     max_steps: int | None = setting(None, "Most optimizer steps.", kind=int, least=1, may_change=True)
     patience: int = setting(
         8, "Validations without gain before the end; 0 never stops early.", may_change=True
     )
-    batch: int | None = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
+    batch: int | Auto = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
     lr: float = setting(4e-3, "Peak learning rate of the dense part.")
-    table_lr: float | None = setting(None, "Peak learning rate of the item table.", kind=float)
-    table_decay: float | None = setting(
+    table_lr: float | Auto = setting(None, "Peak learning rate of the item table.", kind=float)
+    table_decay: float | Auto = setting(
         None, "Weight decay of a row that every step touches, over an epoch.", kind=float
     )
     device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
@@ -157,6 +170,9 @@ class TrainSettings:
         "auto", "Kernels; auto is Numba on CPUs and Triton on GPUs, or torch for wide clusters.",
         choices=("auto", "torch", "triton"), may_change=True,
     )  # fmt: skip
+    deepspeed: str | None = setting(
+        None, "A JSON file of DeepSpeed's configuration, such as its ZeRO stage.", kind=str, may_change=True
+    )
     checkpoint_seconds: float = setting(600.0, "Most seconds between checkpoints.", may_change=True)
     timeout: float = setting(1800.0, "Seconds that a worker waits for another.", least=1, may_change=True)
     restarts: int = setting(
@@ -165,19 +181,24 @@ class TrainSettings:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Generic[Auto]):
     seed: int = setting(0, "Seeds the split, the partition, the weights and the batches.", most=2**31 - 1)
-    data: DataSettings = DataSettings()
-    model: ModelSettings = ModelSettings()
-    fading: FadingSettings = FadingSettings()
-    table: TableSettings = TableSettings()
-    rerank: RerankSettings = RerankSettings()
-    train: TrainSettings = TrainSettings()
+    data: DataSettings[Auto] = field(default_factory=DataSettings)
+    model: ModelSettings[Auto] = field(default_factory=ModelSettings)
+    fading: FadingSettings[Auto] = field(default_factory=FadingSettings)
+    table: TableSettings[Auto] = field(default_factory=TableSettings)
+    rerank: RerankSettings[Auto] = field(default_factory=RerankSettings)
+    train: TrainSettings[Auto] = field(default_factory=TrainSettings)
+
+    @property
+    def has_negative_rows(self) -> bool:
+        """Whether each cluster of the table has a row for ⊥, the paper's general hard negative."""
+        return self.model.head == "ratio" and self.fading.has_negative
 
     def flat(self) -> dict[str, Any]:
         return dict(flatten(asdict(self)))
 
-    def updated(self, changes: Mapping[str, Any]) -> Settings:
+    def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, nested or dotted, each checked against its declaration."""
         result = self
         for key, given in flatten(changes):
@@ -186,11 +207,27 @@ class Settings:
             if group:
                 name, value = group, replace(getattr(result, group), **{name: value})
             result = replace(result, **{name: value})
-        if (result.model.dim or 0) % (2 * result.model.heads):
+        if isinstance(result.model.dim, int) and result.model.dim % (2 * result.model.heads):
             raise UserError("model.dim must be a multiple of twice model.heads: RoPE turns pairs of numbers.")
         if result.fading.sigma_min >= min(1, result.fading.sigma_max):
             raise UserError("fading.sigma_min must be below both 1 and fading.sigma_max.")
         return result
+
+
+RequestedSettings = Settings[None]
+
+
+def requested(changes: Mapping[str, Any]) -> RequestedSettings:
+    return RequestedSettings().updated(changes)
+
+
+def filled(asked: RequestedSettings, choices: dict[str, Any], stored: Settings | None = None) -> Settings:
+    """What is `auto` takes its choice, or in a resumed run the `stored` value."""
+    if stored is not None:
+        choices = {key: value for key, value in stored.flat().items() if key in choices}
+    given = asked.flat()
+    changes = {key: value for key, value in choices.items() if given[key] in (None, "auto")}
+    return cast(Settings, asked.updated(changes))
 
 
 def _declarations() -> Iterator[tuple[str, Field[Any]]]:
@@ -198,7 +235,7 @@ def _declarations() -> Iterator[tuple[str, Field[Any]]]:
         if outer.metadata:
             yield outer.name, outer
         else:
-            group: Any = outer.default
+            group = getattr(Settings(), outer.name)
             yield from ((f"{outer.name}.{inner.name}", inner) for inner in fields(group))
 
 
@@ -239,45 +276,12 @@ def parse(key: str, value: Any) -> Any:
     return rules["kind"](number)
 
 
-def read_settings(path: files.Named) -> dict[str, Any]:
-    """The dotted settings of a YAML file."""
-    return dict(flatten(read_yaml(path)))
-
-
-def read_yaml(path: files.Named) -> dict[str, Any]:
-    import yaml
-
-    path = files.locate(path)
-    try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read the settings in {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold `key: value` settings.")
-    return content
-
-
-def asked_for(config: files.Named | None, settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The dotted settings of a file, and others that override them, checked."""
-    changes = (read_settings(config) if config else {}) | dict(flatten(settings or {}))
-    check_limits(changes)
-    Settings().updated(changes)
-    return changes
-
-
 def check_limits(changes: Mapping[str, Any]) -> None:
     for key, given in changes.items():
         value = parse(key, given)
         limit = DECLARED[key].metadata["limit"]
         if limit is not None and value is not None and value > limit:
             raise UserError(f"{key} may be at most {limit:,}, not {value:,}.")
-
-
-def chosen(value: Any) -> Any:
-    """An `auto` setting once the defaults have been filled in."""
-    if value is None:
-        raise ValueError("A setting was read before its default was chosen.")
-    return value
 
 
 def reference() -> str:

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from distgrow import api, console
+from distgrow import api
 from distgrow.data.synthetic import AISLE, shop_log
+from distgrow.reporting import console
 
 _AISLES = "tea coffee bread cheese pasta spices fruit wine soap candles books vinyl yarn tools seeds paint"
 

@@ -9,11 +9,12 @@ import torch
 
 from benchmarks import accuracy, catalogs, dense, gpu, sampled, targets
 from benchmarks.timing import ROOT
-from distgrow.catalog.team import Team
-from distgrow.config import Settings, read_settings
+from distgrow.config import Settings
 from distgrow.data.histories import Histories
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.distributed.communicator import Communicator
+from distgrow.retrieval.run import Run
+from distgrow.storage.settings_files import read_settings
+from distgrow.training.checkpoint import read_state
 from tests import reference
 
 
@@ -54,8 +55,8 @@ def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained):
-    assert set(gpu.targets_per_second(2000, Team(), ("torch",))) == {"dense", "torch"}
-    race = gpu.race(Run(trained), Team(), [{"negatives": 64, "batch": 500}])
+    assert set(gpu.targets_per_second(2000, Communicator(), ("torch",))) == {"dense", "torch"}
+    race = gpu.race(Run(trained), Communicator(), [{"negatives": 64, "batch": 500}])
     assert race["baseline"][0]["steps"] < race["baseline"][-1]["steps"]
     assert race["distgrow"]["ndcg"] == pytest.approx(read_state(Run(trained)).best["ndcg@10"], abs=0.05)
 

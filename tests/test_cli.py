@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from distgrow.config import Settings, read_settings, reference
+from distgrow.config import Settings, reference
+from distgrow.storage.settings_files import read_settings
 
 ROOT = Path(__file__).parents[1]
 

@@ -13,9 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distgrow import UserError, files
-from distgrow.recommendation.writer import write
-from distgrow.run.folder import Run
+from distgrow import UserError
+from distgrow.retrieval.run import Run
+from distgrow.storage import files
+from distgrow.storage.table_writer import write
 
 STORED_RERANKER = Path(__file__).parent / "run" / "stored" / "format-3-reranker"
 
@@ -72,7 +73,7 @@ def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
 
 KILLED = """
 import os, sys, pathlib
-from distgrow import files
+from distgrow.storage import files
 with files.atomic(pathlib.Path(sys.argv[1])) as draft:
     draft.write_text("half")
     os.kill(os.getpid(), 9)

@@ -3,15 +3,14 @@
 import numpy as np
 import torch
 
-from distgrow.catalog.team import Team
-from distgrow.catalog.tree import Tree
 from distgrow.config import Settings
 from distgrow.data.arrays import offsets_of
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
-from distgrow.fading.weights import has_negative
-from distgrow.model.network import Network
-from distgrow.training.step import Stepper
+from distgrow.distributed.communicator import Communicator
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.partition.tree import Tree
+from distgrow.training.step import TrainStep
 
 ITEMS = 23
 # Each item's cluster at each level. Clusters are uneven, and one holds a single item.
@@ -50,23 +49,23 @@ def batches():
     return Batches(histories(), length=6, size=30, seed=0)
 
 
-def stepped(partition, changes, team=None, steps=2):
+def stepped(partition, changes, comm=None, steps=2):
     """The losses of some steps, and all weights after them."""
-    built = network(partition, changes, team)
-    stepper = Stepper(built, deepspeed=False)
-    losses = [stepper.step(batches().batch(step), 1 / (1 + step)).item() for step in range(steps)]
+    built = network(partition, changes, comm)
+    train_step = TrainStep(built, deepspeed=False)
+    losses = [train_step.step(batches().batch(step), 1 / (1 + step)).item() for step in range(steps)]
     return losses, {name: x.cpu() for name, x in (built.sharded_state() | built.state_dict()).items()}
 
 
-def network(partition, changes, team=None):
+def network(partition, changes, comm=None):
     """With rows and μ far from their start, and the same whatever the team."""
     settings = Settings().updated(_SMALL).updated(changes)
-    negative = settings.model.head == "ratio" and has_negative(settings.fading)
+    negative = settings.has_negative_rows
     tree = Tree.of(PARTITIONS[partition], np.arange(ITEMS) % 5, negative)
-    built = Network(settings, tree, team or Team())
+    built = RetrievalModel(settings, tree, comm or Communicator())
     table, rng = built.table, np.random.default_rng(2)
     rows = torch.from_numpy(rng.normal(0, 0.3, (len(tree.item), table.dim + 1))).float()[
-        table.low : table.high
+        table.row_start : table.row_end
     ]
     built.sharded_state()["weight"].copy_(rows[:, 1:])
     if "fading" in built.sharded_state():
@@ -77,16 +76,18 @@ def network(partition, changes, team=None):
 
 def mixture(built, training=None):
     """With a gate that is far from its start."""
-    from distgrow.memory.gate import Gate
-    from distgrow.memory.mixture import Mixture
-    from distgrow.memory.transitions import Transitions, counted
+    from distgrow.rescoring.gate import Gate
+    from distgrow.rescoring.rescored import RescoredModel
+    from distgrow.rescoring.transitions import Transitions, counted
 
     gate = Gate()
     gate.out.data.copy_(torch.linspace(-0.5, 0.5, len(gate.out)))
     table = built.table
-    return Mixture(
+    return RescoredModel(
         built,
-        Transitions(table, list(counted(table.tree, table.low, table.high, training or histories()))),
+        Transitions(
+            table, list(counted(table.tree, table.row_start, table.row_end, training or histories()))
+        ),
         gate,
     )
 
@@ -103,12 +104,12 @@ def scoring(rng, sizes, count, dim, precision):
 
 def table_gradients(built):
     """After a backward pass: this worker's part of the gradients of the table and of μ, at full size."""
-    rows, amend = len(built.tree.item), None
+    rows, grad_hook = len(built.tree.item), None
     weight, logits = torch.zeros(rows, built.table.dim), torch.zeros(rows)
     if built.ratio:
-        summed, gradient, amend = built.ratio.replacement.gradients()
+        summed, gradient, grad_hook = built.ratio.replacement.gradients()
         if gradient is not None:
-            logits[summed + built.table.low] = gradient
-    for touched, gradient in built.table.gradients(amend):
-        weight[touched + built.table.low] += gradient.cpu()
+            logits[summed + built.table.row_start] = gradient
+    for touched, gradient in built.table.gradients(grad_hook):
+        weight[touched + built.table.row_start] += gradient.cpu()
     return weight, logits

@@ -20,7 +20,7 @@ from benchmarks.suite import Job, run_suite
 from benchmarks.targets import Goal, goal_table
 from benchmarks.tasks import EVALUATED_USERS, SOURCES, WEEK_BEFORE_THE_END, make_task
 from benchmarks.timing import ROOT, command, seconds_of
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
 
 
 def reading(data: Path, work: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def training(name: str, data: Path, work: Path) -> dict[str, Any]:
     seconds = command("-m", "distgrow", "train", *arguments[name], "--drop-seen", "--out", out)["seconds"]
     run = Run(out)
     memory = {
-        "peak": run.journal.read()[0][-1]["workers"][0]["peak_bytes"],
+        "peak": run.event_log.read()[0][-1]["workers"][0]["peak_bytes"],
         "plan": distgrow.plan(run.data_folder)["memory"],
     }
     if name != "before":

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from distgrow.data.arrays import owners
 from distgrow.rerank.encoder import Encoded
-from distgrow.rerank.layers import HIDDEN, Places
+from distgrow.rerank.layers import HIDDEN, PositionEmbedding
 from distgrow.rerank.lists import Lists
-from distgrow.rerank.network import Reranker
+from distgrow.rerank.model import DCDRModel
 
 WATCHED = "ndcg@10"  # picks a sorting control's epoch: the whole list is steadier than its first three
 _ARRANGEMENTS = 2048  # scored at a time, which keeps the activations in cache
 
 
-def sort_by_own_logit(network: Reranker, lists: Encoded) -> Tensor:
+def sort_by_own_logit(network: DCDRModel, lists: Encoded) -> Tensor:
     logits = network.evaluator.alone(lists.x)[..., 0].masked_fill(~lists.layout.is_candidate, HIDDEN)
     return logits.argsort(dim=1, descending=True, stable=True)
 
@@ -26,14 +26,14 @@ def sort_by_own_logit(network: Reranker, lists: Encoded) -> Tensor:
 class _Positioned(torch.nn.Module):
     def __init__(self, attention: torch.nn.Module, length: int, dim: int) -> None:
         super().__init__()
-        self.attention, self.position = attention, Places(length, dim)
+        self.attention, self.position = attention, PositionEmbedding(length, dim)
 
     def forward(self, x: Tensor, _: Tensor, real: Tensor) -> Tensor:
         x = x + self.position(torch.arange(x.shape[1]))
         return self.attention(x, x, real)
 
 
-class Prm(Reranker):
+class Prm(DCDRModel):
     """PRM (Pei et al. 2019): a Transformer over the list, a softmax over its items, and a sort."""
 
     arrange = sort_by_own_logit
@@ -70,7 +70,7 @@ class Pointwise(Prm):
         return F.binary_cross_entropy_with_logits(logits, positive, shown.float(), reduction="sum")
 
 
-def random_swaps(network: Reranker, lists: Encoded) -> Tensor:
+def random_swaps(network: DCDRModel, lists: Encoded) -> Tensor:
     """Climb by the evaluator alone, with as many passes as denoiser and evaluator together may take."""
     generator, layout = torch.Generator().manual_seed(network.settings.seed), lists.layout
     settings, best = network.settings.rerank, layout.start
@@ -83,7 +83,7 @@ def random_swaps(network: Reranker, lists: Encoded) -> Tensor:
     return best[:, 0]
 
 
-def exhaustive(network: Reranker, lists: Encoded) -> Tensor:
+def exhaustive(network: DCDRModel, lists: Encoded) -> Tensor:
     """Every choice and order, for lists that are all of one shape."""
     length, size = len(lists.layout.positions), len(lists.layout.places)
     every = torch.tensor(list(itertools.permutations(range(size), length)))

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
-from distgrow.catalog.team import Team
-from distgrow.config import Settings
+from distgrow.config import Settings, filled
+from distgrow.distributed.communicator import Communicator
 from distgrow.rerank import ordering
 from distgrow.rerank.defaults import choose
 from distgrow.rerank.inputs import Inputs
 from distgrow.rerank.lists import Lists
-from distgrow.rerank.network import Reranker
+from distgrow.rerank.model import DCDRModel
+from distgrow.rerank.task import RerankTask
 from distgrow.rerank.vocabulary import Vocabulary
-from distgrow.run import checkpoint
-from distgrow.run.folder import RERANKER, Run
-from distgrow.training import loop
-from distgrow.training.defaults import filled
-from distgrow.training.reranking import ListCourse
+from distgrow.retrieval.run import Run
+from distgrow.storage.run_folder import RERANKER
+from distgrow.training import checkpoint, loop
+from distgrow.training.context import WorkerContext
 
 
 @dataclass(frozen=True)
 class Fitted:
-    network: Reranker
+    network: DCDRModel
     vocabulary: Vocabulary
     validation: dict[str, float]
 
@@ -35,15 +35,15 @@ class Fitted:
         return ordering.reorder(self.network, self.inputs(lists), arrange)
 
 
-def fit(lists: Lists, settings: Settings, kind=Reranker, watched=ordering.WATCHED) -> Fitted:
+def fit(lists: Lists, settings: Settings, kind=DCDRModel, watched=ordering.WATCHED) -> Fitted:
     """Keeps the weights that the `watched` validation figure scores highest."""
 
-    class Course(ListCourse):
-        def network(self, team: Team) -> Reranker:
-            return kind(self.settings, self.vocabulary.tree(len(self.training)), team)
+    class Course(RerankTask):
+        def network(self, comm: Communicator) -> DCDRModel:
+            return kind(self.settings, self.vocabulary.tree(len(self.training)), comm)
 
     training, held_out = lists.split(settings.rerank.split, settings.seed)
-    course = Course(
+    task = Course(
         filled(settings, choose(settings, training)),
         training,
         held_out,
@@ -52,8 +52,8 @@ def fit(lists: Lists, settings: Settings, kind=Reranker, watched=ordering.WATCHE
         watched,
     )
     with tempfile.TemporaryDirectory() as folder:
-        run, network = Run(Path(folder)), course.network(Team())
-        run.record(course.settings, "", RERANKER)
-        state = loop.train(run, Team(), course)
+        run, network = Run(Path(folder)), task.network(Communicator())
+        run.record(task.settings, "", RERANKER)
+        state = loop.train(run, Communicator(), task, WorkerContext())
         checkpoint.load(run, [state["best_step"]], network)
-    return Fitted(network, course.vocabulary, state["best"] | {"step": state["best_step"]})
+    return Fitted(network, task.vocabulary, state["best"] | {"step": state["best_step"]})

@@ -14,7 +14,7 @@ from benchmarks.timing import seconds_of
 from distgrow.config import Settings
 from distgrow.rerank import metrics
 from distgrow.rerank.lists import Lists
-from distgrow.rerank.network import Reranker
+from distgrow.rerank.model import DCDRModel
 
 Log = Callable[[], tuple[Lists, Lists]]  # to train on, and to test
 Changes = dict[str, Any]
@@ -22,12 +22,12 @@ SHOWN_ITEMS, TEST_LISTS = 180_000, 1000  # of generated lists
 _ENUMERABLE = 8  # candidates
 
 
-def _fitted(lists: Lists, changes: Changes, kind: type[Reranker] | None) -> Fitted:
+def _fitted(lists: Lists, changes: Changes, kind: type[DCDRModel] | None) -> Fitted:
     settings = Settings().updated(changes)
     return fit(lists, settings, kind, controls.WATCHED) if kind else fit(lists, settings)
 
 
-def _searches(network: Reranker) -> dict[str, Any]:
+def _searches(network: DCDRModel) -> dict[str, Any]:
     if isinstance(network, controls.Prm):
         return {"own": None}
     others = {"random": controls.random_swaps, "sort": controls.sort_by_own_logit}
@@ -52,18 +52,20 @@ def unlearned(log: Log, changes: Changes) -> dict[str, Any]:
     }
 
 
-def trial(log: Log, changes: Changes, kind: type[Reranker]) -> dict[str, Any]:
+def trial(log: Log, changes: Changes, kind: type[DCDRModel]) -> dict[str, Any]:
     return {"changes": changes, "validation": _fitted(log()[0], changes, kind).validation}
 
 
-def logged(log: Log, changes: Changes, kind: type[Reranker] | None = None) -> dict[str, Any]:
+def logged(log: Log, changes: Changes, kind: type[DCDRModel] | None = None) -> dict[str, Any]:
     lists, test = log()
     fitted = _fitted(lists, changes, kind)
     values = {name: _ndcg(test, fitted.reorder(test, way)) for name, way in _searches(fitted.network).items()}
     return {"changes": changes, "validation": fitted.validation, **values}
 
 
-def generated(length: int, size: int, changes: Changes, kind: type[Reranker] | None = None) -> dict[str, Any]:
+def generated(
+    length: int, size: int, changes: Changes, kind: type[DCDRModel] | None = None
+) -> dict[str, Any]:
     """Each search's true utility, its utility by the evaluator, and its time."""
     world, test = World(), Lists.of(World().log(TEST_LISTS, length, size, seed=1))
     fitted = _fitted(Lists.of(world.log(SHOWN_ITEMS // length, length, size, seed=0)), changes, kind)

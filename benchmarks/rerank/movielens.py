@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.rerank.lists import Lists
 
 LENGTH, LIKED = 10, 4
@@ -64,7 +64,7 @@ def load(data: Path) -> tuple[Lists, Lists]:
     )
     part = np.searchsorted(ratings["time"].quantile(CUTS), ratings["time"])
     ranker, liked = _lambdamart(ratings[part == 0]), ratings[ratings["feedback"] > 0]
-    history = prepare(Request(liked[["user", "item", "time"]]))
+    history = prepare(ReadRequest(liked[["user", "item", "time"]]))
 
     def ordered(lists: pd.DataFrame) -> Lists:
         lists["score"] = ranker.predict(_features(lists, ratings[part == 0]))

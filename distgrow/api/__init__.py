@@ -4,10 +4,10 @@ They import torch only once their input has been found good.
 """
 
 from distgrow.api.data import plan, prepare
+from distgrow.api.inference import evaluate, load, recommend, report
 from distgrow.api.reranking import fit_reranker, train_reranker, tune_reranker
 from distgrow.api.training import fit, train
 from distgrow.api.tuning import tune
-from distgrow.api.using import evaluate, load, recommend, report
 
 __all__ = [
     "evaluate", "fit", "fit_reranker", "load", "plan", "prepare", "recommend", "report", "train",

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from distgrow import files
 from distgrow.data import prepared, sources
 from distgrow.data.sources import Log
 from distgrow.errors import UserError
-from distgrow.files import Location, Named
 from distgrow.messages import logger
+from distgrow.storage import files
+from distgrow.storage.files import Location, PathOrUri
 
 # What distgrow writes and removes in the folder that has each manifest.
 _OWN = {
@@ -20,7 +20,7 @@ _OWN = {
 _JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
-def checked(out: Named, logs: Iterable[Log] = (), id_lists: Iterable[object] = ()) -> Location:
+def checked(out: PathOrUri, logs: Iterable[Log] = (), id_lists: Iterable[object] = ()) -> Location:
     """`logs` are as the user gave them. Each of `id_lists` is a file, or else ids and no input."""
     location = files.locate(out)
     inputs = [part for log in logs for part in sources.parts(log)] + list(id_lists)

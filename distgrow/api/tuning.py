@@ -5,22 +5,22 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from distgrow import files
 from distgrow.api.data import folder_for, read
-from distgrow.api.using import evaluate, opened, stored_report
-from distgrow.config import asked_for
+from distgrow.api.inference import evaluate, opened, stored_report
+from distgrow.caller_state import entry_point
 from distgrow.data import sources
-from distgrow.data.preparing import Request
+from distgrow.data.preparing import ReadRequest
 from distgrow.data.sources import Log
 from distgrow.errors import UserError
-from distgrow.files import Named
-from distgrow.guest import entry_point
 from distgrow.launch.job import Workers, worker_range
+from distgrow.storage import files
+from distgrow.storage.files import PathOrUri
+from distgrow.storage.settings_files import load_overrides
 from distgrow.tuning.space import read_space
 from distgrow.tuning.sweep import Sweep, winner
 
 if TYPE_CHECKING:
-    from distgrow.launch.sweeping import Search
+    from distgrow.launch.sweeping import SearchOptions
 
 
 TRIALS = 16  # of a sweep that is given no budget
@@ -29,15 +29,15 @@ TRIALS = 16  # of a sweep that is given no budget
 @entry_point
 def tune(
     log: Log,
-    out: Named,
+    out: PathOrUri,
     settings: Mapping[str, Any] | None = None,
     *,
-    space: Named | Mapping[str, Any] | None = None,
+    space: PathOrUri | Mapping[str, Any] | None = None,
     trials: int | None = None,
     seconds: float | None = None,
     search: str = "optuna",
     pruning: bool = True,
-    config: Named | None = None,
+    config: PathOrUri | None = None,
     workers: Workers = None,
     address: str | None = None,
     unfinished: bool = False,
@@ -48,18 +48,19 @@ def tune(
     `space` is `"paper"`, a YAML file or its content. `workers` is for each trial. `log` may be a trained
     run, whose weights the first trial then takes. The rest is as for `train`.
     """
-    changes = asked_for(config, settings)
-    request = Request(log, **reading)
+    changes = load_overrides(config, settings)
+    request = ReadRequest(log, **reading)
     folder = folder_for(request, out)
     how = checked_search(space, trials, seconds, search, pruning, workers)
 
-    from distgrow.run.folder import RECOMMENDER, Run
-    from distgrow.training.retrieval import Events
+    from distgrow.retrieval.run import Run
+    from distgrow.retrieval.task import EventDataModule
+    from distgrow.storage.run_folder import RECOMMENDER
 
     runs = [Run(files.locate(part)) for part in sources.parts(log) if sources.is_named(part)]
     is_run = len(runs) == 1 and runs[0].manifest.is_file()
     trained = opened(runs[0].path, RECOMMENDER, unfinished) if is_run else None
-    events = Events(trained.data if trained else read(request, folder))
+    events = EventDataModule(trained.data if trained else read(request, folder))
     found = swept(folder, events, trained, changes, how, workers, address)
     best = Run(Sweep(folder).best)
     tested = stored_report(best) or evaluate(best.path, workers=workers or 1, address=address)
@@ -67,13 +68,13 @@ def tune(
 
 
 def checked_search(
-    space: Named | Mapping[str, Any] | None,
+    space: PathOrUri | Mapping[str, Any] | None,
     trials: int | None,
     seconds: float | None,
     search: str,
     pruning: bool,
     workers: Workers,
-) -> "Search":
+) -> "SearchOptions":
     given = None if space is None else read_space(space)
     worker_range(workers)
     if search not in ("optuna", "random", "grid"):
@@ -81,9 +82,9 @@ def checked_search(
     if (trials is not None and trials < 1) or (seconds is not None and not seconds > 0):
         raise UserError("--trials and --time must be above zero.")
 
-    from distgrow.launch.sweeping import Search
+    from distgrow.launch.sweeping import SearchOptions
 
-    return Search(
+    return SearchOptions(
         given,
         search,
         pruning,

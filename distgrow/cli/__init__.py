@@ -8,7 +8,7 @@ from distgrow import process
 from distgrow.cli.parser import parser
 from distgrow.errors import UserError, WorkerError
 from distgrow.messages import logger
-from distgrow.uris import redacted
+from distgrow.storage.uris import redacted
 
 
 def run(arguments: list[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from distgrow.errors import UserError
-from distgrow.uris import without_secrets
+from distgrow.storage.uris import without_secrets
 
 COLUMNS = ("user_column", "item_column", "time_column", "time_format", "separator")
 _FILTERS = (
@@ -75,7 +75,8 @@ def _print_training(state: dict[str, Any], unit: str, metrics: set[str]) -> None
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    from distgrow import api, console
+    from distgrow import api
+    from distgrow.reporting import console
 
     report = api.evaluate(args.run, **_options(args, "workers", "address", "unfinished"))
     if args.json:
@@ -107,18 +108,18 @@ def recommend(args: argparse.Namespace) -> None:
 
 def similar(args: argparse.Namespace) -> None:
     from distgrow import api
-    from distgrow.recommendation.writer import check_name, write
+    from distgrow.storage.table_writer import check_name, write
 
     out = api.outputs.checked(args.out, [args.items])
     check_name(out)
-    model = api.using.load_recommender(args.run, None, args.unfinished, private=False)
+    model = api.inference.load_recommender(args.run, None, args.unfinished, private=False)
     tables = model.stream_similar(args.items, args.k, **_options(args, "item_column", "separator"))
     print(f"Wrote {write(tables, out):,} similar items to {_shown(args.out)}.")
 
 
 def export(args: argparse.Namespace) -> None:
     from distgrow import api
-    from distgrow.recommendation.writer import write
+    from distgrow.storage.table_writer import write
 
     names = {"item": args.items, "user": args.users}
     wanted = {role: api.outputs.checked(name) for role, name in names.items() if name}
@@ -126,14 +127,14 @@ def export(args: argparse.Namespace) -> None:
         raise UserError("Give --items, --users or both, each with a file whose name ends in .parquet.")
     if len(wanted) == 2 and api.outputs.same(*wanted.values()):
         raise UserError("--items and --users name the same file, so one would be lost. Give each its own.")
-    model = api.using.load_recommender(args.run, None, args.unfinished, private=False)
+    model = api.inference.load_recommender(args.run, None, args.unfinished, private=False)
     for role, out in wanted.items():
         rows = write(model.stream_vectors(role), out)
         print(f"Wrote {rows:,} {role} vectors to {_shown(names[role])}.")
 
 
 def serve(args: argparse.Namespace) -> None:
-    from distgrow.api.using import load_recommender
+    from distgrow.api.inference import load_recommender
     from distgrow.serving import app
 
     model = load_recommender(args.run, args.rerank, args.unfinished)
@@ -148,7 +149,8 @@ def report(args: argparse.Namespace) -> None:
 
 
 def tune(args: argparse.Namespace) -> None:
-    from distgrow import api, console
+    from distgrow import api
+    from distgrow.reporting import console
 
     options = _options(args, *_SWEEP, *_TRAINING)
     console.print_sweep(api.tune(args.log, args.out, _changes(args), **options))
@@ -157,7 +159,8 @@ def tune(args: argparse.Namespace) -> None:
 
 
 def plan(args: argparse.Namespace) -> None:
-    from distgrow import api, console
+    from distgrow import api
+    from distgrow.reporting import console
 
     found = api.plan(
         args.data, _changes(args), **_options(args, "items", "events", "users", "workers", "config")
@@ -188,7 +191,8 @@ def rerank_train(args: argparse.Namespace) -> None:
 
 
 def rerank_tune(args: argparse.Namespace) -> None:
-    from distgrow import api, console
+    from distgrow import api
+    from distgrow.reporting import console
 
     options = _options(
         args, "test", "from_run", "unfinished", "config", "workers", "address", *_SWEEP, *_LISTS
@@ -197,17 +201,22 @@ def rerank_tune(args: argparse.Namespace) -> None:
 
 
 def rerank_evaluate(args: argparse.Namespace) -> None:
-    from distgrow import api, console
+    from distgrow import api
+    from distgrow.reporting import console
 
-    found = api.using.load_reranker(args.run, args.unfinished).evaluate(args.lists, **_options(args, *_LISTS))
+    found = api.inference.load_reranker(args.run, args.unfinished).evaluate(
+        args.lists, **_options(args, *_LISTS)
+    )
     print(json.dumps(found)) if args.json else console.print_list_report(found)
 
 
 def rerank_apply(args: argparse.Namespace) -> None:
     from distgrow import api
-    from distgrow.recommendation.writer import check_name, write
+    from distgrow.storage.table_writer import check_name, write
 
     out = api.outputs.checked(args.out, [args.lists, args.history])
     check_name(out)
-    table = api.using.load_reranker(args.run, args.unfinished).apply(args.lists, **_options(args, *_LISTS))
+    table = api.inference.load_reranker(args.run, args.unfinished).apply(
+        args.lists, **_options(args, *_LISTS)
+    )
     print(f"Wrote {write(iter([table]), out):,} rows to {out}.")

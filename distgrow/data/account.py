@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data import outliers
-from distgrow.data.numbering import NO_ID
+from distgrow.data.encoding import NO_ID
 from distgrow.data.prepared import Prepared
 from distgrow.messages import logger
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-STRETCH = 1 << 22  # elements of a long array that are worked on at a time
+CHUNK_SIZE = 1 << 22  # elements of a long array that are worked on at a time
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:
@@ -30,8 +30,8 @@ def containing(offsets: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.searchsorted(offsets, places, side="right") - 1
 
 
-def stretches(length: int, most: int | None = None) -> Iterator[slice]:
-    most = most or STRETCH
+def chunk_slices(length: int, most: int | None = None) -> Iterator[slice]:
+    most = most or CHUNK_SIZE
     return (slice(at, min(length, at + most)) for at in range(0, length, most))
 
 
@@ -44,7 +44,7 @@ def runs_within(sizes: np.ndarray, most: int) -> list[slice]:
 def largest(values: np.ndarray, most: int) -> np.ndarray:
     """The places of the largest values, in falling order; equal ones in the order of their places."""
     best = np.empty(0, np.int64)
-    for stretch in stretches(len(values), max(STRETCH, 4 * most)):
+    for stretch in chunk_slices(len(values), max(CHUNK_SIZE, 4 * most)):
         least = values[best[-1]] if len(best) == most > 0 else -np.inf
         some = values[stretch]
         bar = np.partition(some, -most)[-most] if 0 < most < len(some) else -np.inf

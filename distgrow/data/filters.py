@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data import duplicates, shelf
-from distgrow.data.arrays import STRETCH, owners, runs_within, stretches
+from distgrow.data import duplicates, spill
+from distgrow.data.arrays import CHUNK_SIZE, chunk_slices, owners, runs_within
 from distgrow.data.prepared import Prepared
 from distgrow.data.request import LOW_RATING, OTHER_TYPE, Filters
 from distgrow.errors import UserError
@@ -23,7 +23,7 @@ RARE = "of rare users or items"
 def by_users(data: Prepared) -> Iterator[tuple[slice, slice, np.ndarray]]:
     """Some users at a time: they, their events, and each event's user, counted from the first of them."""
     lengths = np.diff(data.offsets)
-    for users in runs_within(lengths, STRETCH):
+    for users in runs_within(lengths, CHUNK_SIZE):
         yield users, slice(data.offsets[users.start], data.offsets[users.stop]), owners(lengths[users])
 
 
@@ -129,6 +129,6 @@ def renumbered(data: Prepared, number: np.ndarray, keep: np.ndarray | None, fold
     column = data.events.column_names.index("item")
     parts = (
         (some, data.events[some].set_column(column, "item", [number[data.item[some]]]))
-        for some in stretches(len(data.item))
+        for some in chunk_slices(len(data.item))
     )
-    return shelf.joined((part if keep is None else part.filter(keep[some]) for some, part in parts), folder)
+    return spill.joined((part if keep is None else part.filter(keep[some]) for some, part in parts), folder)

@@ -279,7 +279,7 @@ def at_most(known: pa.Array, wanted: pa.Array) -> np.ndarray:
     return count
 
 
-class Index:
+class IdIndex:
     """Finds ids among the sorted ones of `encode`. The integer 7 and the text `7` are one id."""
 
     def __init__(self, known: pa.Array) -> None:

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data import ids, numbering, shelf, times
-from distgrow.data.arrays import STRETCH, offsets_of, owners, ranges, runs_within
+from distgrow.data import encoding, ids, spill, times
+from distgrow.data.arrays import CHUNK_SIZE, offsets_of, owners, ranges, runs_within
 from distgrow.data.filters import by_users, subset
 from distgrow.data.prepared import Prepared
 
 
-def joined(old: Prepared, new: Prepared, workshop: numbering.Workshop) -> Prepared:
+def joined(old: Prepared, new: Prepared, executor: encoding.Executor) -> Prepared:
     """The new log may repeat the old. An event with the user, item and time of an old one counts once."""
     timed = "time" in old.events.column_names
     user_places, users = ids.united(old.user_ids, [new.user_ids], "user")
@@ -38,17 +38,17 @@ def joined(old: Prepared, new: Prepared, workshop: numbering.Workshop) -> Prepar
         columns |= {"new": np.full(len(places), side, np.int8), "item": item_places[side][data.item[places]]}
         return pa.table(columns), owners(lengths[side, some])
 
-    def merged(onto: shelf.Shelf, some: slice) -> shelf.Ticket:
+    def merged(onto: spill.SpillStore, some: slice) -> spill.BlockRef:
         tables, user = zip(*(part(side, some) for side in (0, 1)), strict=True)
-        return onto.put([numbering.by_user(pa.concat_tables(tables).combine_chunks(), np.concatenate(user))])[
+        return onto.put([encoding.by_user(pa.concat_tables(tables).combine_chunks(), np.concatenate(user))])[
             0
         ]
 
-    tickets = numbering.on_threads(partial(merged, workshop.shelf()), runs_within(lengths.sum(0), STRETCH))
-    events = shelf.joined((ticket() for ticket in tickets), workshop.folder)
+    tickets = encoding.on_threads(partial(merged, executor.shelf()), runs_within(lengths.sum(0), CHUNK_SIZE))
+    events = spill.joined((ticket() for ticket in tickets), executor.folder)
     whole = Prepared(events, pa.table({"id": users, "events": lengths.sum(0)}), pa.table({"id": items}))
     if timed and not (keep := _not_repeated(whole)).all():
-        return subset(whole, keep, workshop.folder)
+        return subset(whole, keep, executor.folder)
     return whole
 
 

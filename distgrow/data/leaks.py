@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from distgrow.data import columns
-from distgrow.data.arrays import STRETCH, owners, ranges, runs_within
+from distgrow.data.arrays import CHUNK_SIZE, owners, ranges, runs_within
 from distgrow.data.prepared import Prepared
 from distgrow.errors import UserError
 from distgrow.messages import logger
@@ -35,7 +35,7 @@ def _with_equal_event(
     """The users whose target, the event before `stop`, has the item and the time of one before `start`."""
     found = [users[:0]]
     lengths = start[users] - data.offsets[users]
-    for run in runs_within(lengths, STRETCH):
+    for run in runs_within(lengths, CHUNK_SIZE):
         earlier = ranges(data.offsets[users[run]], lengths[run])
         user = users[run][owners(lengths[run])]
         same_item = data.item[earlier] == data.item[stop[user] - 1]

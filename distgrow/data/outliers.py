@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data import clocks, shelf
-from distgrow.data.arrays import STRETCH, ranges, runs_within
+from distgrow.data import clocks, spill
+from distgrow.data.arrays import CHUNK_SIZE, ranges, runs_within
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
 
@@ -81,5 +81,5 @@ def events_of(data: Prepared, histories: Histories) -> pa.Table:
     lengths = histories.lengths
     if lengths.sum() == len(data.item):
         return data.events
-    groups = (histories[users] for users in runs_within(lengths, STRETCH))
-    return shelf.joined((data.events.take(ranges(some.start, some.lengths)) for some in groups), None)
+    groups = (histories[users] for users in runs_within(lengths, CHUNK_SIZE))
+    return spill.joined((data.events.take(ranges(some.start, some.lengths)) for some in groups), None)

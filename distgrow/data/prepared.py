@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow import files
-from distgrow.data.arrays import offsets_of, stretches
-from distgrow.data.shelf import bytes_of
+from distgrow.data.arrays import chunk_slices, offsets_of
+from distgrow.data.spill import bytes_of
 from distgrow.errors import Damaged, UserError
+from distgrow.storage import files
 
 _MANIFEST = "prepared.json"
 _TABLES = ("events", "users", "items")
@@ -143,7 +143,7 @@ def read_table(location: files.Location, private: bool = False) -> pa.Table:
 
 
 def hash_texts(digest: Any, values: pa.Array | pa.ChunkedArray) -> None:
-    for some in stretches(len(values)):
+    for some in chunk_slices(len(values)):
         text = _whole(pa.chunked_array(values[some].cast(pa.large_string()).fill_null("")))
         whole = pa.LargeListArray.from_arrays([0, len(text)], text)
         digest.update(b"\0" * (some.start > 0))

@@ -4,36 +4,36 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from distgrow import files
 from distgrow.data import filters, ids, prepared, sources, vectors
 from distgrow.data.account import announce
 from distgrow.data.columns import Precedent
-from distgrow.data.numbering import Workshop, numbered
+from distgrow.data.encoding import Executor, numbered
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import Filters, Request, checked_separator
+from distgrow.data.request import Filters, ReadRequest, checked_separator
 from distgrow.errors import UserError
-from distgrow.scratch import release_memory
+from distgrow.host_memory import release_memory
+from distgrow.storage import files
 
-__all__ = ["Request", "Workshop", "keep", "prepare"]
+__all__ = ["Executor", "ReadRequest", "keep", "prepare"]
 
 
-def prepare(request: Request, workshop: Workshop = Workshop(), keep_duplicates: bool = False) -> Prepared:  # noqa: B008
+def prepare(request: ReadRequest, executor: Executor = Executor(), keep_duplicates: bool = False) -> Prepared:  # noqa: B008
     """Read a log, or open prepared data."""
-    data = read(request, workshop, keep_duplicates)
-    return described(filtered(data, request.filters, workshop), request, workshop)
+    data = read(request, executor, keep_duplicates)
+    return described(filtered(data, request.filters, executor), request, executor)
 
 
-def read(request: Request, workshop: Workshop, keep_duplicates: bool) -> Prepared:
+def read(request: ReadRequest, executor: Executor, keep_duplicates: bool) -> Prepared:
     """Before any filter. Events that their rating or type will filter out have a `reason`."""
     named = [files.locate(part) for part in sources.parts(request.log) if sources.is_named(part)]
     if folders := [location for location in named if prepared.is_prepared(location)]:
-        return _opened(folders[0], request, workshop, keep_duplicates)
+        return _opened(folders[0], request, executor, keep_duplicates)
     tasks = [
         partial(request.chunks, source, part)
         for part, log in request.logs.items()
         for source in sources.find(log)
     ]
-    data, found = numbered(tasks, workshop, keep_duplicates)
+    data, found = numbered(tasks, executor, keep_duplicates)
     # A day's events need not have all the types that the days before had.
     asked = request.filters.event_types if request.event_types is not None else ()
     if absent := [name for name in asked if name not in found.types]:
@@ -53,7 +53,9 @@ def read(request: Request, workshop: Workshop, keep_duplicates: bool) -> Prepare
     return replace(data, notes=data.notes | notes)
 
 
-def _opened(folder: files.Location, request: Request, workshop: Workshop, keep_duplicates: bool) -> Prepared:
+def _opened(
+    folder: files.Location, request: ReadRequest, executor: Executor, keep_duplicates: bool
+) -> Prepared:
     if len(sources.parts(request.log)) > 1 or len(request.logs) > 1:
         raise UserError(f"{folder} is prepared data, which cannot be joined with other files.")
     data = prepared.load(folder)
@@ -69,31 +71,31 @@ def _opened(folder: files.Location, request: Request, workshop: Workshop, keep_d
         )
     if keep_duplicates or "duplicates" in data.notes:
         return data
-    return filters.without_duplicates(data, workshop.folder)
+    return filters.without_duplicates(data, executor.folder)
 
 
-def filtered(data: Prepared, asked: Filters, workshop: Workshop) -> Prepared:
+def filtered(data: Prepared, asked: Filters, executor: Executor) -> Prepared:
     """The data notes all filters that it has passed, so that newer events can pass the same."""
     given = {
         name: value for name, value in asdict(asked).items() if value and value != getattr(Filters, name)
     }
     if asked.min_rating is not None:
         given["min_rating"] = asked.min_rating
-    data = filters.filtered(data, asked, workshop.folder)
+    data = filters.filtered(data, asked, executor.folder)
     return replace(data, notes=data.notes | {"filters": data.notes.get("filters", {}) | given})
 
 
-def described(data: Prepared, request: Request, workshop: Workshop) -> Prepared:
+def described(data: Prepared, request: ReadRequest, executor: Executor) -> Prepared:
     """With the request's item vectors, if it has any."""
     if request.item_vectors is None:
         return data
     column = None if request.vector_column is None else str(request.vector_column)
     names, given = vectors.read_vectors(request.item_vectors, column)
-    if not (shared := int((ids.Index(data.item_ids).find(names) >= 0).sum())):
+    if not (shared := int((ids.IdIndex(data.item_ids).find(names) >= 0).sum())):
         raise UserError(f"None of the items that have vectors, such as {names[0]}, is in the log.")
     notes = {"read": data.counts()} | data.notes | {"vectors": [len(names), len(names) - shared]}
     data = replace(data, notes=notes)
-    return vectors.with_items(data, [], [*vectors.described(data), (names, given)], workshop.folder)
+    return vectors.with_items(data, [], [*vectors.described(data), (names, given)], executor.folder)
 
 
 def filters_of(data: Prepared) -> Filters:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data import columns, ids, nested, sources, time_columns
-from distgrow.data.arrays import stretches
+from distgrow.data.arrays import chunk_slices
 from distgrow.data.columns import CLOCK, Field, Wanted
 from distgrow.data.formats import SAMPLE_ROWS, Reader, columnar, json_lines, lines
 from distgrow.data.sources import Log, Source
@@ -91,7 +91,7 @@ def _reader(source: Source, wanted: Wanted) -> Reader:
     endings = PurePosixPath(source.name.lower()).suffixes
     if first.lstrip().startswith(b'{"') or {".json", ".jsonl", ".ndjson"} & set(endings):
         return json_lines.JsonReader(source, first, wanted)
-    from distgrow.data.formats.text import TextReader  # DuckDB takes a tenth of a second to load
+    from distgrow.data.formats.text import TextReader
 
     return TextReader(source, first, wanted)
 
@@ -143,7 +143,7 @@ def _gathered(small: Iterable[Chunk]) -> Iterator[Chunk]:
     rows = 0
     notes = Notes()
     for chunk in small:
-        for some in list(stretches(len(chunk.table), sources.CHUNK)) or [slice(0)]:
+        for some in list(chunk_slices(len(chunk.table), sources.CHUNK)) or [slice(0)]:
             table = chunk.table[some]
             if rows and len(table) and (rows + len(table) > sources.CHUNK or table.schema != held[0].schema):
                 yield Chunk(pa.concat_tables(held), notes)

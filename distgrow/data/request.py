@@ -37,7 +37,7 @@ class Filters:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """An option that is None follows the `precedent` and the `inherited` filters."""
 
     log: Log

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet
 
-from distgrow import files
 from distgrow.data.arrays import runs_within
 from distgrow.errors import UserError
-from distgrow.remote import Remote
+from distgrow.storage import files
+from distgrow.storage.remote import Remote
 
 # A path or URI, an Arrow table, a pandas or Polars frame, or a list of those.
 Log = Any

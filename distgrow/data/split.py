@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow.compute as pc
 
-from distgrow.config import Settings
+from distgrow.config import RequestedSettings
 from distgrow.data import leaks, outliers, times
-from distgrow.data.arrays import STRETCH, containing, ranges, runs_within
+from distgrow.data.arrays import CHUNK_SIZE, containing, ranges, runs_within
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
 from distgrow.errors import UserError
@@ -54,7 +54,7 @@ def cases(data: Prepared, places: np.ndarray) -> tuple[Histories, np.ndarray]:
     return Histories(data.item, data.offsets[containing(data.offsets, places)], places), data.item[places]
 
 
-def make_split(data: Prepared, settings: Settings) -> Split:
+def make_split(data: Prepared, settings: RequestedSettings) -> Split:
     kind = settings.data.split
     if "part" in data.events.column_names and kind != "given":
         raise UserError(f"The data comes with its own validation and test files; it has no {kind} split.")
@@ -108,7 +108,7 @@ def _last_two(data: Prepared, histories: Histories, users: np.ndarray) -> Split:
     return Split(stop, stop[users], stop[users] + 1)
 
 
-def _default(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+def _default(data: Prepared, settings: RequestedSettings, rng: np.random.Generator) -> Split:
     usual = outliers.usual_events(data, keep_heavy=False)
     most = _sample_size(data, usual, 2)
     users = _ending_anew(data, usual, 2)
@@ -125,12 +125,12 @@ def _default(data: Prepared, settings: Settings, rng: np.random.Generator) -> Sp
     return Split(stop, np.sort(stop[users[::2]]), np.sort(stop[users[1::2]]))
 
 
-def _leave_one_out(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+def _leave_one_out(data: Prepared, settings: RequestedSettings, rng: np.random.Generator) -> Split:
     everyone = Histories(data.item, data.offsets[:-1], data.offsets[1:])
     return _last_two(data, everyone, _ending_anew(data, everyone, 2))
 
 
-def _by_time(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+def _by_time(data: Prepared, settings: RequestedSettings, rng: np.random.Generator) -> Split:
     """Validation takes a sample of last events before the moment, so training keeps the freshest data."""
     if "time" not in data.events.column_names:
         raise UserError("The time split needs a time column. Name it with --time-column.")
@@ -150,7 +150,7 @@ def _by_time(data: Prepared, settings: Settings, rng: np.random.Generator) -> Sp
     return Split(stop, stop[users], ranges(end - tested, tested))
 
 
-def _by_user(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+def _by_user(data: Prepared, settings: RequestedSettings, rng: np.random.Generator) -> Split:
     users = rng.permutation(np.flatnonzero(np.diff(data.offsets) >= 2))
     tenth = len(users) // 10
     stop = data.offsets[1:].copy()
@@ -159,7 +159,7 @@ def _by_user(data: Prepared, settings: Settings, rng: np.random.Generator) -> Sp
     return Split(stop, valid, test)
 
 
-def _given(data: Prepared, settings: Settings, rng: np.random.Generator) -> Split:
+def _given(data: Prepared, settings: RequestedSettings, rng: np.random.Generator) -> Split:
     """A user's last event in the validation or test file is the target; all before it is history."""
     if "part" not in data.events.column_names:
         raise UserError("The given split needs --valid FILE and --test FILE.")
@@ -173,13 +173,15 @@ def _given(data: Prepared, settings: Settings, rng: np.random.Generator) -> Spli
 
 def _count(data: Prepared, marked: np.ndarray) -> np.ndarray:
     counts = []
-    for users in runs_within(np.diff(data.offsets), STRETCH):  # the sum makes a wide copy of what it is given
+    for users in runs_within(
+        np.diff(data.offsets), CHUNK_SIZE
+    ):  # the sum makes a wide copy of what it is given
         edges = data.offsets[users.start : users.stop + 1]
         counts.append(np.add.reduceat(marked[edges[0] : edges[-1]], edges[:-1] - edges[0], dtype=np.int64))
     return np.concatenate(counts)
 
 
-_SPLITS: dict[str, Callable[[Prepared, Settings, np.random.Generator], Split]] = {
+_SPLITS: dict[str, Callable[[Prepared, RequestedSettings, np.random.Generator], Split]] = {
     "default": _default,
     "leave-one-out": _leave_one_out,
     "time": _by_time,

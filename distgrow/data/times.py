@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data import clocks
-from distgrow.data.arrays import STRETCH
+from distgrow.data.arrays import CHUNK_SIZE
 from distgrow.data.columns import CLOCK
 from distgrow.errors import UserError
 
@@ -326,8 +326,8 @@ def cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
 
 def nth(times: pa.Array, place: int) -> Any:
     """The time at this place, were they sorted."""
-    while len(times) > STRETCH:  # a sample says which few can be it
-        sample = times.take(np.random.default_rng(place).integers(len(times), size=STRETCH // 4)).sort()
+    while len(times) > CHUNK_SIZE:  # a sample says which few can be it
+        sample = times.take(np.random.default_rng(place).integers(len(times), size=CHUNK_SIZE // 4)).sort()
         at, margin = place * len(sample) // len(times), 5 * math.isqrt(len(sample))
         low, high = sample[max(0, at - margin)], sample[min(len(sample) - 1, at + margin)]
         before = pc.less_equal(times, low).true_count

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from distgrow.data import clocks, filters, ids, preparing, vectors
 from distgrow.data.account import announce
+from distgrow.data.encoding import Executor
 from distgrow.data.joining import joined
-from distgrow.data.numbering import Workshop
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import Request
+from distgrow.data.request import ReadRequest
 from distgrow.errors import UserError
 from distgrow.messages import logger
 
@@ -24,12 +24,14 @@ _OPTIONS_OF = {
 _HOW_READ = ("columns", "names", "separator", "time_format", "dates")
 
 
-def updated(old: Prepared, request: Request, workshop: Workshop, keep_duplicates: bool = False) -> Prepared:
+def updated(
+    old: Prepared, request: ReadRequest, executor: Executor, keep_duplicates: bool = False
+) -> Prepared:
     """The old events and those of the request, whose column `new` marks the ones that `old` does not have."""
     request = _inheriting(request, old)
     asked = request.filters
     by_row = replace(asked, drop_repeats=False, min_user_events=1, min_item_events=1)
-    new = preparing.filtered(preparing.read(request, workshop, keep_duplicates), by_row, workshop)
+    new = preparing.filtered(preparing.read(request, executor, keep_duplicates), by_row, executor)
     announce(new)
     _check_times(old, new)
     _check_ids(old, new)
@@ -37,20 +39,20 @@ def updated(old: Prepared, request: Request, workshop: Workshop, keep_duplicates
     how = {name: data.notes[name] for data in (old, new) for name in _HOW_READ if data.notes.get(name)}
     for waiting in (new.rare, old.rare):
         if waiting is not None:
-            new = joined(waiting, new, workshop)
-    whole = joined(old, new, workshop)
+            new = joined(waiting, new, executor)
+    whole = joined(old, new, executor)
     # A user's repeats and an item's count are those of both logs.
-    whole = preparing.filtered(replace(whole, notes=how | {"duplicates": 0}), asked, workshop)
+    whole = preparing.filtered(replace(whole, notes=how | {"duplicates": 0}), asked, executor)
     if why := ", ".join(f"{n:,} {reason}" for reason, n in whole.notes.pop("filtered", {}).items()):
         logger.info("Of the new events, counted with the run's, filtered out %s.", why)
     whole.notes.pop("read", None)
     if not whole.events["new"].to_numpy().any():
         raise UserError("The log has no event that the run does not have already, or that its filters keep.")
-    whole = vectors.with_items(whole, [old.item_ids], given, workshop.folder)
-    return preparing.described(whole, request, workshop)
+    whole = vectors.with_items(whole, [old.item_ids], given, executor.folder)
+    return preparing.described(whole, request, executor)
 
 
-def _inheriting(request: Request, old: Prepared) -> Request:
+def _inheriting(request: ReadRequest, old: Prepared) -> ReadRequest:
     inherited = preparing.filters_of(old)
     reasons = old.notes.get("filtered", {})
     inherited = replace(inherited, drop_repeats=inherited.drop_repeats or filters.REPEATS in reasons)
@@ -92,7 +94,7 @@ def _check_ids(old: Prepared, new: Prepared) -> None:
     for role, before, now in (("user", old.user_ids, new.user_ids), ("item", old.item_ids, new.item_ids)):
         if before.type != ids.TEXT and now.type != ids.TEXT:
             continue
-        found = ids.Index(before).find(now)
+        found = ids.IdIndex(before).find(now)
         shared = int(np.count_nonzero(found >= 0))
         unmatched = np.ones(len(before), bool)
         unmatched[found[found >= 0]] = False
@@ -103,7 +105,7 @@ def _check_ids(old: Prepared, new: Prepared) -> None:
                 f"The run's {role} ids look like {str(before[0])!r}, the new log's like {str(now[0])!r}, "
                 f"and none is in both. Is --{role}-column right?"
             )
-    if (ids.Index(old.item_ids).find(new.item_ids) < 0).all():
+    if (ids.IdIndex(old.item_ids).find(new.item_ids) < 0).all():
         logger.warning("None of the new log's items is in the run. Is --item-column right?")
 
 

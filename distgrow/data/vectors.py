@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from distgrow.data import columns, ids, nested, reader
-from distgrow.data.arrays import stretches
+from distgrow.data.arrays import chunk_slices
 from distgrow.data.filters import renumbered
 from distgrow.data.numeric import numbers
 from distgrow.data.prepared import Prepared
 from distgrow.data.sources import Log
 from distgrow.errors import UserError
-from distgrow.scratch import large_array
+from distgrow.host_memory import large_array
 
 _ROWS = 1 << 16  # converted at a time
 Described = tuple[pa.Array, np.ndarray]  # ids, and their unit vectors in fp16
@@ -26,7 +26,7 @@ def read_vectors(source: Log, column: str | None = None) -> Described:
     parts = []
     for table in reader.whole_chunks(source, columns.Wanted(roles), explode=False):
         names.append(table.select(["item"]))
-        parts += [_unit(_matrix(table[some])) for some in stretches(len(table), _ROWS)]
+        parts += [_unit(_matrix(table[some])) for some in chunk_slices(len(table), _ROWS)]
     if not parts or len({part.shape[1] for part in parts}) > 1:
         raise UserError("The item vectors must all have one length, and there must be some.")
     codes, known = ids.encode(reader.read(names, columns.Wanted({"item": None}))["item"], "item")
@@ -81,7 +81,7 @@ def with_items(data: Prepared, more: list[pa.Array], given: list[Described], fol
     if given:
         matrix = _zeros(len(known), given[0][1].shape[1])
         for theirs, (_, vectors) in zip(others[len(more) :], given, strict=True):
-            for some in stretches(len(theirs), _ROWS):
+            for some in chunk_slices(len(theirs), _ROWS):
                 has = vectors[some].any(1)
                 matrix[theirs[some][has]] = vectors[some][has]
         items["vector"] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])

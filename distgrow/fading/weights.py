@@ -10,22 +10,13 @@ from torch import Tensor
 from distgrow.config import FadingSettings
 
 
-def item_share(settings: FadingSettings) -> float:
-    """λ: how much of a cluster's weight lies on its items. The rest lies on ⊥."""
-    return {"pointwise": 0.0, "pairwise": 1.0}.get(str(settings.kind), settings.item_share)
-
-
-def has_negative(settings: FadingSettings) -> bool:
-    return item_share(settings) < 1
-
-
 def negative_offset(alpha: Tensor, cluster_items: Tensor, settings: FadingSettings) -> Tensor:
     """log p_t(item) − log p_t(⊥), were all of a cluster's items equally preferred."""
-    faded_to_negative = (1 - alpha) * (1 - item_share(settings))
+    faded_to_negative = (1 - alpha) * (1 - settings.mass_on_items)
     return ((1 - faded_to_negative).clamp_min(1e-12) / (cluster_items * faded_to_negative)).log()
 
 
 def fading_weights(is_item: Tensor, cluster_items: Tensor, settings: FadingSettings) -> Tensor:
     """μ of rows, given how many items each row's cluster has. Adaptive fading starts from here."""
-    share = item_share(settings)
+    share = settings.mass_on_items
     return torch.where(is_item, share / cluster_items, 1 - share)

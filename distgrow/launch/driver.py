@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import pickle
-import pkgutil
 import queue
 import shutil
 import signal
@@ -75,8 +74,8 @@ def main() -> None:
         try:
             if not ray.is_initialized():
                 _start(cluster)
-            function, arguments = calls.get()
-            replies.send("result", pkgutil.resolve_name(function)(cluster, *pickle.loads(arguments)))
+            function, arguments = pickle.loads(calls.get())
+            replies.send("result", function(cluster, *arguments))
         except Exception as error:
             if not isinstance(error, UserError):
                 traceback.print_exc()

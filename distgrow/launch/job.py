@@ -1,10 +1,9 @@
 """What the launcher hands to the driver, and the driver to the workers."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from distgrow.errors import UserError
-from distgrow.files import Location
+from distgrow.storage.files import Location
 
 Workers = int | str | tuple[int, int] | None  # as a user gives them: 8, "4:8" or (4, 8)
 
@@ -40,7 +39,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerSpec:
     """The workers that a job gets."""
 
     least: int
@@ -52,10 +51,11 @@ class Crew:
 
 @dataclass(frozen=True)
 class Job:
-    function: str  # `module:name` of a function of (run, team, **arguments)
+    """What each worker of a group is to run."""
+
+    function: bytes  # of (run, comm, context); pickled, so that only the workers import its module and torch
     run: Location
     shared: Location | None
     token: str | None
-    crew: Crew
+    worker_spec: WorkerSpec
     timeout: float
-    arguments: dict[str, Any] = field(default_factory=dict)

@@ -4,15 +4,16 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from distgrow import files
-from distgrow.catalog.home import ROOM, host_bytes, row_bytes
-from distgrow.config import chosen
-from distgrow.launch.connection import cluster_address
+from distgrow.embedding.placement import ROOM, row_bytes
+from distgrow.host_memory import host_bytes
+from distgrow.launch.driver_client import cluster_address
 from distgrow.launch.job import Workers
-from distgrow.launch.launcher import launched
-from distgrow.recommendation.model import Model, given_ids, read_history, request_for
-from distgrow.recommendation.writer import check_name, write
-from distgrow.run.folder import Run
+from distgrow.launch.worker_group import worker_group
+from distgrow.retrieval import batch_recommend
+from distgrow.retrieval.recommender import Recommender, given_ids, read_history, request_for
+from distgrow.retrieval.run import Run
+from distgrow.storage import files
+from distgrow.storage.table_writer import check_name, write
 
 
 def recommend_to(
@@ -25,9 +26,9 @@ def recommend_to(
 ) -> int:
     """Returns the number of rows. Inside a Ray job, a table that this machine cannot hold is sharded."""
     check_name(out)
-    size = row_bytes(chosen(run.settings.model.dim), chosen(run.settings.table.format)) * len(run.data.items)
+    size = row_bytes(run.settings.model.dim, run.settings.table.format) * len(run.data.items)
     if workers is None and address is None and (size < ROOM * host_bytes() or cluster_address(None) is None):
-        return write(Model(run, None, reranker).stream(**request), out)
+        return write(Recommender(run, None, reranker).stream(**request), out)
     # The request's files, and a local output, may be on this machine alone.
     reading = {
         key: value for key, value in request.items() if key.endswith(("_column", "_format", "separator"))
@@ -40,11 +41,11 @@ def recommend_to(
     relayed = isinstance(out, Path) and cluster_address(address) is not None
     target = run.path / f".{uuid.uuid4().hex}-{out.name}" if relayed else files.absolute(out)
     try:
-        with launched(
+        with worker_group(
             run, workers, "cpu" if run.settings.train.device == "cpu" else "auto", address
         ) as launch:
             rows: int = launch(
-                "distgrow.recommendation.batch:recommend",
+                batch_recommend.recommend,
                 out=target,
                 request=request,
                 reranker=reranker and reranker.path,

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 import ray
 
 from distgrow.errors import UserError
-from distgrow.launch.job import Cluster, Crew
-from distgrow.uris import redacted
+from distgrow.launch.job import Cluster, WorkerSpec
+from distgrow.storage.uris import redacted
 
 _CPU_WORKERS_A_NODE = 4  # by default; each then takes several threads
 
@@ -25,7 +25,7 @@ def connect(address: str) -> None:
         raise UserError(redacted(f"Cannot reach a Ray cluster at {address}: {error}", [address])) from None
 
 
-def crew_of(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> Crew:
+def cluster_worker_spec(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> WorkerSpec:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     now = {kind: sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU")}
     scalable = ray._private.state.state.get_max_resources_from_cluster_config() or {}
@@ -55,7 +55,7 @@ def crew_of(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> C
         (size / (n + 1) for size, workers_there in sizes for n in range(workers_there)), reverse=True
     )
     known = len(shares) >= least and ever == now
-    return Crew(least, most, device, threads, shares[least - 1] if known else math.inf)
+    return WorkerSpec(least, most, device, threads, shares[least - 1] if known else math.inf)
 
 
 def totals(cluster: Cluster) -> dict[str, float]:

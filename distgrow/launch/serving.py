@@ -4,8 +4,8 @@ from typing import Any
 
 from ray import serve
 
-from distgrow import files
 from distgrow.errors import UserError
+from distgrow.storage import files
 
 
 def application(arguments: dict[str, Any]) -> Any:
@@ -20,13 +20,13 @@ def application(arguments: dict[str, Any]) -> Any:
     }
 
     def built() -> Any:
-        from distgrow.recommendation.model import Model
-        from distgrow.run.checkpoint import require_finished
-        from distgrow.run.folder import Run
+        from distgrow.retrieval.recommender import Recommender
+        from distgrow.retrieval.run import Run
         from distgrow.serving import app
+        from distgrow.training.checkpoint import require_finished
 
         runs = {key: require_finished(Run(path, private=True), unfinished) for key, path in folders.items()}
-        return app.application(Model(runs["run"], None, runs.get("rerank")))
+        return app.application(Recommender(runs["run"], None, runs.get("rerank")))
 
     # Serve's own limit is five requests at a time, which would leave nothing to batch.
     options = {

@@ -6,22 +6,23 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from distgrow import files
 from distgrow.errors import Interrupted, WorkerError
-from distgrow.launch.launcher import Launch
+from distgrow.launch.worker_group import WorkerGroup
 from distgrow.messages import logger
-from distgrow.run import checkpoint
-from distgrow.run.folder import Run
+from distgrow.retrieval import tasks
+from distgrow.retrieval.run import Run
+from distgrow.storage import files
+from distgrow.training import checkpoint
 
 
-def supervised(launch: Launch, function: str) -> dict[str, Any]:
+def supervised(launch: WorkerGroup) -> dict[str, Any]:
     """The state at the end of training."""
     run, train = launch.run, launch.run.settings.train
     saved, restarts = checkpoint.read_state(run).step, 0
     with _stopping_gently(run) as asked:
         while True:
             try:
-                state: dict[str, Any] = launch(function, train.timeout)
+                state: dict[str, Any] = launch.train(tasks.train, train.timeout)
                 if state["finished"]:
                     return state
                 if asked.is_set() or run.stop_request.exists():
@@ -38,10 +39,10 @@ def supervised(launch: Launch, function: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def _stopping_gently(run: Run) -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM asks the workers for a checkpoint. A second one does not wait for it."""
-    before, asked = run.journal.end(), threading.Event()
+    before, asked = run.event_log.end(), threading.Event()
 
     def request(*_: Any) -> None:
-        if asked.is_set() or all(event["event"] != "start" for event in run.journal.read(before)[0]):
+        if asked.is_set() or all(event["event"] != "start" for event in run.event_log.read(before)[0]):
             raise Interrupted("Stopped. The same command resumes the run from its last checkpoint.")
         asked.set()
         run.stop_request.touch()

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 import yaml
 
-from distgrow import files
-from distgrow.catalog.home import host_bytes
 from distgrow.config import DECLARED, Settings
 from distgrow.errors import Interrupted, UserError
-from distgrow.launch.connection import cluster_address, ray_driver
-from distgrow.launch.job import Crew, Workers, worker_range
-from distgrow.launch.launcher import local_crew
+from distgrow.host_memory import host_bytes
+from distgrow.launch import driver_calls
+from distgrow.launch.driver_client import cluster_address, ray_driver
+from distgrow.launch.job import Workers, WorkerSpec, worker_range
 from distgrow.launch.training import check_room
+from distgrow.launch.worker_group import local_worker_spec
 from distgrow.messages import logger
-from distgrow.run import claim
-from distgrow.run.folder import Run
-from distgrow.training import planning
-from distgrow.training.course import Material
+from distgrow.retrieval import planning
+from distgrow.retrieval.run import Run
+from distgrow.storage import files, locks
+from distgrow.training.task import DataModule
 from distgrow.tuning.search import next_settings
 from distgrow.tuning.space import Space, default_space, grid
 from distgrow.tuning.sweep import RUNNING, Sweep, Trial, winner
@@ -39,7 +39,7 @@ _COMPARED = {
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchOptions:
     space: Space | None
     method: str
     pruning: bool
@@ -48,15 +48,20 @@ class Search:
 
 
 def run_sweep(
-    sweep: Sweep, material: Material, trained: Run | None, changes: dict[str, Any], search: Search,
-    workers: Workers, address: str | None,
-) -> list[Trial]:  # fmt: skip
+    sweep: Sweep,
+    data_module: DataModule,
+    trained: Run | None,
+    changes: dict[str, Any],
+    search: SearchOptions,
+    workers: Workers,
+    address: str | None,
+) -> list[Trial]:
     """`trained` is a run whose weights the first trial starts with."""
-    base, record = _described(sweep, material, trained, changes, search)
+    base, record = _described(sweep, data_module, trained, changes, search)
     least, address = (worker_range(workers) or (1, 1))[0], cluster_address(address)
     if address is None:
-        check_room(material.sizes, base, local_crew(least, base.train.device))
-    with claim.claimed(sweep.path):
+        check_room(data_module.sizes, base, local_worker_spec(least, base.train.device))
+    with locks.locked(sweep.path):
         _check_same(Sweep(sweep.path), record)
         files.write_json(sweep.manifest, record)
         sweep = Sweep(sweep.path)
@@ -64,7 +69,7 @@ def run_sweep(
         if trained and not trials:
             for name in ("manifest", "split_file", "checkpoints", "tree_file"):
                 files.copy(getattr(trained, name), getattr(first, name))
-        material.store(first)
+        data_module.store(first)
         more = (
             max((t.ended for t in trials), default=0) < search.seconds
             and next_settings(sweep, trials) is not None
@@ -72,7 +77,7 @@ def run_sweep(
         if left := sum(t.status == RUNNING for t in trials) + (
             max(0, search.trials - len(trials)) if more else 0
         ):
-            plan = material.sizes and planning.estimate(material.sizes, base, least)
+            plan = data_module.sizes and planning.estimate(data_module.sizes, base, least)
             _search(
                 sweep,
                 base.train.device,
@@ -86,35 +91,35 @@ def run_sweep(
 
 
 def _described(
-    sweep: Sweep, material: Material, trained: Run | None, changes: dict[str, Any], search: Search
+    sweep: Sweep, data_module: DataModule, trained: Run | None, changes: dict[str, Any], search: SearchOptions
 ) -> tuple[Settings, dict[str, Any]]:
     """The first trial's settings, and the sweep's manifest, both checked."""
-    if not (sweep.manifest.exists() or files.holds_only(sweep.path, *claim.NAMES, sweep.log.name)):
+    if not (sweep.manifest.exists() or files.holds_only(sweep.path, *locks.NAMES, sweep.log.name)):
         raise UserError(f"{sweep.path} exists and is not a sweep. Choose another --out.")
-    if sweep.manifest.exists() and sweep.recorded["kind"] != material.kind:
+    if sweep.manifest.exists() and sweep.recorded["kind"] != data_module.kind:
         raise UserError(f"{sweep.path} holds a {sweep.recorded['kind']}'s sweep. Choose another --out.")
     changes = (
         (trained.settings.flat() if trained else {}) | (search.space.fixed if search.space else {}) | changes
     )
     stored = trained.settings if trained else None
-    base = material.settle(
+    base = data_module.resolve_settings(
         changes, Settings().updated(sweep.recorded["settings"]) if sweep.manifest.exists() else stored
     )
-    sizes = material.sizes
+    sizes = data_module.sizes
     items = sizes.items if sizes else None
     space = search.space or default_space(base, items, {} if trained else changes)
     space.check(base, items)
     if search.method == "grid":
         grid(space.trained)
     if trained:
-        trained.check_same(base, material.fingerprint)
+        trained.check_same(base, data_module.fingerprint)
         if trained.data.new is not None and space.trained:
             raise UserError("A run that continued another can only have its ranking settings swept.")
     record = {
-        "kind": material.kind,
+        "kind": data_module.kind,
         "metric": "NDCG@10" if sizes else "NDCG@3",
-        "data": material.fingerprint,
-        "parent": material.parent,
+        "data": data_module.fingerprint,
+        "parent": data_module.parent,
         "sizes": sizes and asdict(sizes),
         "settings": base.flat(),
         "space": space.varied,
@@ -126,7 +131,13 @@ def _described(
 
 
 def _search(
-    sweep: Sweep, device: str, search: Search, workers: int, address: str | None, need: float, left: float
+    sweep: Sweep,
+    device: str,
+    search: SearchOptions,
+    workers: int,
+    address: str | None,
+    need: float,
+    left: float,
 ) -> None:
     gpus = torch.cuda.device_count() * (device != "cpu")
     cpus = max(torch.get_num_threads(), workers, gpus)
@@ -137,12 +148,18 @@ def _search(
                 {"CPU": cpus, "GPU": gpus, "memory": host_bytes(), "cores": cpus},
             )
         else:
-            device = driver.call("distgrow.launch.resources:crew_of", (workers, workers), device).device
-            totals = driver.call("distgrow.launch.resources:totals")
-        crew, at_once = _shared_out(totals, workers, device, need, left)
+            device = driver.call(driver_calls.cluster_worker_spec, (workers, workers), device).device
+            totals = driver.call(driver_calls.cluster_totals)
+        worker_spec, at_once = _shared_out(totals, workers, device, need, left)
         each = f"{workers} {'GPU' if device == 'cuda' else 'CPU'} worker{'s' * (workers > 1)}"
         logger.info("Running %d trial%s at a time, each on %s.", at_once, "s" * (at_once > 1), each)
-        driver.call("distgrow.launch.tuning:sweep", sweep, crew, at_once, search.trials, search.seconds)
+        driver.call(_sweep_in_driver, sweep, worker_spec, at_once, search.trials, search.seconds)
+
+
+def _sweep_in_driver(*arguments: Any) -> None:
+    from distgrow.launch import ray_tune
+
+    ray_tune.sweep(*arguments)
 
 
 @contextlib.contextmanager
@@ -173,12 +190,12 @@ def _check_same(sweep: Sweep, record: dict[str, Any]) -> None:
 
 def _shared_out(
     totals: dict[str, Any], workers: int, device: str, need: float, trials: float
-) -> tuple[Crew, int]:
+) -> tuple[WorkerSpec, int]:
     """Each trial's workers, and how many trials run at once. Side by side they use a core best."""
     slots = min(totals["GPU" if device == "cuda" else "CPU"], totals["memory"] / (2 * need))  # wider ones too
     at_once = int(max(1, min(trials, slots // workers)))
     threads = int(max(1, min(_MOST_THREADS, totals["cores"], totals["CPU"] // (at_once * workers))))
-    return Crew(workers, workers, device, threads, totals["memory"] / (at_once * workers)), at_once
+    return WorkerSpec(workers, workers, device, threads, totals["memory"] / (at_once * workers)), at_once
 
 
 def _conclude(sweep: Sweep) -> list[Trial]:

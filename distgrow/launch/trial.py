@@ -8,47 +8,50 @@ from typing import Any
 import ray
 from ray import tune
 
-from distgrow import files
 from distgrow.errors import UserError, WorkerError
-from distgrow.launch import fitting
-from distgrow.launch.job import Cluster, Crew
+from distgrow.launch import ray_train
+from distgrow.launch.job import Cluster, WorkerSpec
 from distgrow.launch.worker import take_threads
 from distgrow.messages import logger
+from distgrow.storage import files
+from distgrow.training.context import WorkerContext
 from distgrow.tuning.sweep import FAILED, FINISHED, OUT_OF_TIME, RUNNING, Sweep
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialContext:
     """What every trial is told."""
 
     cluster: Cluster
     sweep: Sweep
-    crew: Crew
+    worker_spec: WorkerSpec
 
-    def call(self, function: str, *arguments: Any) -> Any:
+    def call(self, function: Any, *arguments: Any) -> Any:
         """As `Driver.call`, since a trial is a driver of Ray Train."""
-        return fitting.fit(self.cluster, *arguments)
+        return ray_train.fit(self.cluster, *arguments)
 
 
-class Trainee(tune.Trainable):
+class TrialActor(tune.Trainable):
     """Training goes on in a thread, and each `step` waits for its next validation."""
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._order: Order = config["order"]
-        take_threads(self._order.cluster, self._order.crew.threads if self._order.crew.most == 1 else 1)
-        from distgrow.launch.training import train_trial
-        from distgrow.run.folder import Run
+        self._order: TrialContext = config["order"]
+        take_threads(
+            self._order.cluster, self._order.worker_spec.threads if self._order.worker_spec.most == 1 else 1
+        )
+        from distgrow.launch.trial_training import train_trial
+        from distgrow.retrieval.run import Run
 
         logger.setLevel("WARNING")
         self._run = Run(self._order.sweep.run_folder(config["number"]), shared=self._order.sweep.shared)
         self._cursor, self._began = 0, time.monotonic()  # a resumed trial reports its earlier scores again
         self._waiting: list[dict[str, float]] = []
         self._deadline, self._stopping = self._began + config["seconds"], False
-        self._run.terminated = lambda: self._stopping
+        context = WorkerContext(terminated=lambda: self._stopping)
         if not hasattr(self, "_thread"):
             self._thread = ThreadPoolExecutor(1, initializer=_flush_denormals)
-        driver = self._order if self._order.crew.most > 1 else None
-        given = self._run, self._order.sweep, config["settings"], self._order.crew, driver
+        driver = self._order if self._order.worker_spec.most > 1 else None
+        given = self._run, self._order.sweep, config["settings"], self._order.worker_spec, driver, context
         self._training = self._thread.submit(train_trial, *given)
 
     def step(self) -> dict[str, Any]:
@@ -72,7 +75,7 @@ class Trainee(tune.Trainable):
         return result | {"seconds": time.monotonic() - self._began, "done": result["status"] != RUNNING}
 
     def _follow(self) -> None:
-        events, self._cursor = self._run.journal.read(self._cursor)
+        events, self._cursor = self._run.event_log.read(self._cursor)
         for event in (event for event in events if event["event"] in ("validation", "glimpse")):
             self._waiting.append({"percent": 100 * event["step"] / event["planned"], "score": event["score"]})
 

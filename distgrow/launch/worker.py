@@ -2,7 +2,7 @@
 
 import logging.handlers
 import os
-import pkgutil
+import pickle
 import socket
 import threading
 import time
@@ -21,9 +21,10 @@ from distgrow import process
 from distgrow.errors import Stalled, UserError
 from distgrow.launch.job import Cluster, Job
 from distgrow.messages import logger
+from distgrow.training.context import WorkerContext
 
 if TYPE_CHECKING:  # only workers pay for importing torch: the driver and Ray's controller import this too
-    from distgrow.catalog.team import Team
+    from distgrow.distributed.communicator import Communicator
 
 TERMINATED = threading.Event()
 _JOINING = 600  # seconds, at least, that the slowest worker gets to start
@@ -43,8 +44,8 @@ def take_threads(cluster: Cluster, threads: int) -> None:
 
 def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
     """The function's result, and the warnings that it gave."""
-    take_threads(cluster, job.crew.threads)
-    from distgrow.run.folder import Run
+    take_threads(cluster, job.worker_spec.threads)
+    from distgrow.retrieval.run import Run
 
     context, attempt = ray.train.get_context(), broadcast_from_rank_zero(uuid.uuid4().hex)
     rank, size, heard = (
@@ -54,20 +55,19 @@ def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
     )
     heard.setLevel(logging.WARNING)
     logger.logger.addHandler(heard)
-    run = Run(
-        job.run,
-        job.token,
-        job.shared,
+    run = Run(job.run, job.token, job.shared)
+    worker_context = WorkerContext(
         ray.util.get_node_ip_address(),
         TERMINATED.is_set,
         lambda: bool(ray.train.get_preemption_info()),
+        ray.train.report,
     )
     if not run.manifest.exists():
         raise UserError(f"Not every node sees {run.path}. Put the run on storage that all nodes share.")
-    team = _join(cluster, job, attempt, rank, size)
-    places = team.each(lambda: f"process {os.getpid()} on {run.host}")
+    comm = _join(cluster, job, attempt, rank, size)
+    places = comm.run_on_all(lambda: f"process {os.getpid()} on {worker_context.host}")
     try:
-        result = pkgutil.resolve_name(job.function)(run, team, **job.arguments)
+        result = pickle.loads(job.function)(run, comm, worker_context)
     except RuntimeError as error:
         lost_touch = any(
             sign in str(error).lower() for sign in ("timed out", "timeout", "connection", "is gone")
@@ -82,15 +82,15 @@ def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
     return result, [record.getMessage() for record in heard.buffer]
 
 
-def _join(cluster: Cluster, job: Job, attempt: str, rank: int, size: int) -> "Team":
+def _join(cluster: Cluster, job: Job, attempt: str, rank: int, size: int) -> "Communicator":
     import torch
     import torch.distributed as dist
 
-    from distgrow.catalog.team import Team
+    from distgrow.distributed.communicator import Communicator
 
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     device, local, patience = torch.device("cpu"), None, timedelta(seconds=max(_JOINING, job.timeout))
-    if job.crew.device == "cuda":
+    if job.worker_spec.device == "cuda":
         device = torch.device(
             "cuda", os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
         )
@@ -114,7 +114,7 @@ def _join(cluster: Cluster, job: Job, attempt: str, rank: int, size: int) -> "Te
     store.wait([f"ready {number}" for number in range(size)], patience)
     backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=job.timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    return Team.joined(device, local, job.timeout)
+    return Communicator.joined(device, local, job.timeout)
 
 
 def _absent(attempt: str, rank: int, size: int) -> list[int]:

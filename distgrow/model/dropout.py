@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from distgrow.catalog.team import Index
+from distgrow.distributed.transfer import IndexArray
 
 _BITS = 12  # of a mask's number
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -14,7 +14,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 @dataclass(frozen=True)
 class Masks:
     pool: Tensor  # [masks, dim]
-    chosen: Index  # [positions]
+    chosen: IndexArray  # [positions]
 
 
 class KeyedDropout(nn.Module):
@@ -27,7 +27,7 @@ class KeyedDropout(nn.Module):
         self.rate = rate
         self.register_buffer("pool", (torch.rand(2**_BITS, dim) >= rate) / (1 - rate), persistent=False)
 
-    def masks(self, keys: Index | None, site: int) -> Masks | None:
+    def masks(self, keys: IndexArray | None, site: int) -> Masks | None:
         if keys is None or not self.rate:
             return None
         # Multiply-shift hashing, with an odd factor for each site.

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distgrow.catalog.team import Index, upload
-from distgrow.config import ModelSettings, chosen
+from distgrow.config import ModelSettings
+from distgrow.distributed.transfer import IndexArray, upload
 from distgrow.model.dropout import KeyedDropout
 
 EXPANSION = 2
@@ -26,7 +26,7 @@ class Block(nn.Module):
         )
 
 
-def _convolved(x: Tensor, taps: Tensor, user: Index) -> Tensor:
+def _convolved(x: Tensor, taps: Tensor, user: IndexArray) -> Tensor:
     """Σ taps[k] · (the same user's input k + 1 events earlier)."""
     length, reach, same = x.shape[1], len(taps), upload(user, x.device)
     earlier, owner = F.pad(x, (0, 0, reach, 0)), F.pad(same.long(), (reach, 0), value=-1)
@@ -45,11 +45,11 @@ class Encoder(nn.Module):
         super().__init__()
         self.heads = settings.heads
         self._kernels = "distgrow.model.fused" if fused else "distgrow.model.plain"
-        length, dim = chosen(settings.history), chosen(settings.dim)
+        length, dim = settings.history, settings.dim
         width, reach = dim // settings.heads, settings.convolution
         self.taps = nn.Parameter(torch.zeros(reach, dim)) if reach else None
-        self.blocks = nn.ModuleList(Block(dim) for _ in range(chosen(settings.layers)))
-        self.dropout = KeyedDropout(chosen(settings.dropout), dim)
+        self.blocks = nn.ModuleList(Block(dim) for _ in range(settings.layers))
+        self.dropout = KeyedDropout(settings.dropout, dim)
         speeds = (1000.0 ** -(torch.arange(0, width, 2) / width)).repeat_interleave(2)
         angles = torch.arange(length)[:, None] * speeds * torch.tensor([-1, 1]).repeat(width // 2)
         # Queries and keys both pass through `turns`, so it carries attention's 1/√width too.
@@ -61,7 +61,9 @@ class Encoder(nn.Module):
         """Kept by its name, since a module cannot be pickled."""
         return import_module(self._kernels)
 
-    def forward(self, x: Tensor, user: Index, keys: Index | None = None, last: bool = False) -> Tensor:
+    def forward(
+        self, x: Tensor, user: IndexArray, keys: IndexArray | None = None, last: bool = False
+    ) -> Tensor:
         """Embeddings [rows, length, dim] → user vectors at every position, or only at the `last`.
 
         A position attends to the earlier ones in its run of equal `user`. Dropout acts when given `keys`.

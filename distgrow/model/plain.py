@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distgrow.catalog.team import upload
+from distgrow.distributed.transfer import upload
 from distgrow.model.dropout import Masks
 
 

@@ -7,18 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distgrow.catalog.blocks import MASKED, Tile
-from distgrow.catalog.replacement import Replacement
-from distgrow.catalog.search import WithinCluster
-from distgrow.catalog.table import Table
-from distgrow.catalog.team import upload
 from distgrow.config import FadingSettings
 from distgrow.data import noise
+from distgrow.distributed.transfer import upload
+from distgrow.embedding.blocks import Tile
+from distgrow.embedding.queries import WithinCluster
+from distgrow.embedding.replacement import Replacement
+from distgrow.embedding.sharded import ShardedEmbedding
 from distgrow.fading.draws import draw_fading
 from distgrow.fading.entropy import score_entropy
 from distgrow.fading.growing import grow, pin
 from distgrow.fading.schedule import retention
-from distgrow.fading.weights import has_negative, negative_offset
+from distgrow.fading.weights import negative_offset
+from distgrow.jit.constants import MASKED
 
 _FREQUENCIES = 8
 _LARGEST_RATIO = 60.0  # guidance extrapolates, and exp must stay finite
@@ -26,11 +27,11 @@ _TIE_BREAK = 1e-12  # the chain gives many items no probability at all; their ra
 
 
 class RatioHead(nn.Module):
-    def __init__(self, table: Table, settings: FadingSettings) -> None:
+    def __init__(self, table: ShardedEmbedding, settings: FadingSettings) -> None:
         super().__init__()
         self.table, self.settings, self.replacement = table, settings, Replacement(table, settings)
         dim = table.dim
-        self._offset = settings.offset and has_negative(settings)
+        self._offset = settings.offset and settings.has_negative
         self.non_preference = nn.Parameter(torch.zeros(dim))  # φ
         self.of_item, self.of_user = nn.Linear(dim, 2 * dim, bias=False), nn.Linear(dim, 2 * dim, bias=False)
         self.of_time, self.out = nn.Linear(2 * _FREQUENCIES, 2 * dim), nn.Linear(2 * dim, dim)
@@ -94,7 +95,7 @@ class RatioHead(nn.Module):
 
         Exact ratios at any t give that result, so each time's estimate is weighted by how much it trains.
         """
-        table, span, settings = self.table, self.table.span, self.settings
+        table, shard_group, settings = self.table, self.table.shard_group, self.settings
         personal, impersonal = self.of_user(user), self.of_user(self.non_preference)
         times = torch.linspace(1, 0, settings.steps + 1)
         if settings.ranking == "expected":
@@ -105,13 +106,13 @@ class RatioHead(nn.Module):
         def within(tile: Tile, users: np.ndarray, clusters: np.ndarray) -> Tensor:
             rows, padding = tile.take(table.shard.weight).float(), tile.take_scalars(table.shard.bias, MASKED)
             mu = tile.take_scalars(logits, -torch.inf).exp()
-            mu /= span.sum(mu.sum(2, keepdim=True))
+            mu /= shard_group.all_reduce(mu.sum(2, keepdim=True))
             chains = noise.mix(keys[users] + clusters.astype(np.uint64), 0)[..., None]
             own, weights = personal[tile.up(users)], mu.expand(-1, users.shape[1], -1)
             order, faded_mass = torch.zeros_like(weights), 0.0
             # ⊥ is a cluster's last row, which at rank 1 only the last worker holds.
             negative = tile.up(
-                (table.tree.start[clusters + 1] - 1 - table.low - tile.blocks.start[:, None])[..., None]
+                (table.tree.start[clusters + 1] - 1 - table.row_start - tile.blocks.start[:, None])[..., None]
             )
             items = tile.up(table.tree.size[clusters][..., None] - 1)
             uniform = tile.up(noise.uniform(chains, np.arange(settings.steps)[:, None, None, None]))
@@ -120,25 +121,27 @@ class RatioHead(nn.Module):
                     tile.up(np.array(alphas, np.float32))[:, None, None, None], items, settings
                 )
             for step in range(settings.steps):
-                here = span.draw(weights, uniform[step])
-                faded = span.sum(rows.gather(1, here.clamp_min(0).expand(-1, -1, table.dim)) * (here >= 0))
+                here = shard_group.draw(weights, uniform[step])
+                faded = shard_group.all_reduce(
+                    rows.gather(1, here.clamp_min(0).expand(-1, -1, table.dim)) * (here >= 0)
+                )
                 state = self.of_item(faded).add_(moments[step])
                 hidden = F.gelu(state + own)
                 if settings.guidance != 1:  # Equation 22; s is linear in `hidden`, so one pass serves both
                     hidden = torch.lerp(F.gelu(state + impersonal), hidden, settings.guidance)
                 ratios = (self.out(hidden) @ rows.mT).add_(padding)
                 if self._offset:
-                    ratios += span.sum(offsets[step] * (here == negative))
+                    ratios += shard_group.all_reduce(offsets[step] * (here == negative))
                 ratios = pin(ratios.clamp_max_(_LARGEST_RATIO).exp_(), here)
                 if settings.ranking == "expected" or step == settings.steps - 1:
                     weight = alphas[step] * betas[step] if settings.ranking == "expected" else 1
-                    order.addcdiv_(ratios, span.sum(ratios.sum(2, keepdim=True)), value=weight)
+                    order.addcdiv_(ratios, shard_group.all_reduce(ratios.sum(2, keepdim=True)), value=weight)
                     faded_mass += weight * (1 - alphas[step])
                 if settings.ranking == "chain":
-                    weights = grow(ratios, mu, here, alphas[step] / alphas[step + 1], span.sum)
+                    weights = grow(ratios, mu, here, alphas[step] / alphas[step + 1], shard_group.all_reduce)
             if settings.ranking == "expected":  # p_t = α·p₀ + (1 − α)·μ, solved for p₀
                 weights = (order - faded_mass * mu).clamp_min_(0)
-            weights /= span.sum(weights.sum(2, keepdim=True))
+            weights /= shard_group.all_reduce(weights.sum(2, keepdim=True))
             return weights.add_(order, alpha=_TIE_BREAK).clamp_(1e-37, 1).log_()
 
         return within

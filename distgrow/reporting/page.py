@@ -11,16 +11,16 @@ from matplotlib.figure import Figure
 
 from distgrow.data.arrays import containing, largest
 from distgrow.data.split import cases
-from distgrow.recommendation.model import Model
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.recommender import Recommender
+from distgrow.retrieval.run import Run
+from distgrow.training.checkpoint import read_state
 
 _CLUSTERS, _USERS, _SHOWN = 12, 6, 6
 _METRICS = ("ndcg@10", "hr@10", "mrr@10")
 
 
 def describe(name: str, run: Run, report: dict[str, Any]) -> dict[str, Any]:
-    model, events = Model(run), run.journal.read()[0]
+    model, events = Recommender(run), run.event_log.read()[0]
     rows = (
         {"PreferGrow": report}
         | ({"network alone": report["network"]} if report["memory"] else {})
@@ -56,7 +56,7 @@ def _clusters(run: Run) -> list[dict[str, Any]]:
     return found
 
 
-def _samples(model: Model) -> list[dict[str, Any]]:
+def _samples(model: Recommender) -> list[dict[str, Any]]:
     """Test events, so that the page can say what really came next."""
     data, test = model.run.data, model.run.split.test
     places = np.sort(np.random.default_rng(0).choice(test, min(_USERS, len(test)), replace=False))
@@ -100,7 +100,7 @@ def _curves(runs: list[dict[str, Any]]) -> str:
 def _sizes(run: dict[str, Any]) -> str:
     tree, figure = run["tree"], Figure((3.6, 3), layout="constrained")
     axes = figure.subplots()
-    axes.hist(tree.size[tree.level == tree.depth - 1], bins=min(30, tree.rank), color="0.55")
+    axes.hist(tree.size[tree.level == tree.depth - 1], bins=min(30, tree.clusters), color="0.55")
     axes.set(xlabel="items in a cluster", ylabel="clusters")
     axes.spines[["top", "right"]].set_visible(False)
     return _image(figure)

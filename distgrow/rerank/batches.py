@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.config import Settings, chosen
+from distgrow.config import Settings
 from distgrow.data import noise
 from distgrow.data.arrays import ranges
 from distgrow.rerank.inputs import Inputs, Padded
@@ -42,7 +42,7 @@ class ListBatches:
         self._inputs, self._seed, self._settings = inputs, settings.seed, settings.rerank
         self._operation, lists = operation_of(settings.rerank), inputs.lists
         self.targets, self._labels = len(lists), lists.labels
-        self.steps_per_epoch = -(-self.targets // chosen(settings.train.batch))
+        self.steps_per_epoch = -(-self.targets // settings.train.batch)
         used = np.append(inputs.item[ranges(lists.start, lists.size)], inputs.context)
         self._forgetting = RARE / (RARE + np.bincount(used, minlength=len(inputs.vocabulary)))
         self._epoch = -1

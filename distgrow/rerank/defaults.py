@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distgrow.config import Settings
+from distgrow.config import RequestedSettings
 from distgrow.rerank.lists import Lists
 
 LEAST_STEPS = 300
@@ -21,7 +21,7 @@ def _items_keep_their_position(lists: Lists) -> bool:
     return bool(within <= 0.8 * position.var())
 
 
-def choose(settings: Settings, training: Lists) -> dict[str, Any]:
+def choose(settings: RequestedSettings, training: Lists) -> dict[str, Any]:
     batch = int(np.clip(2 ** round(math.log2(math.sqrt(len(training)))), 32, 2048))
     scored = training.score is not None and settings.rerank.use_score is not False
     return {

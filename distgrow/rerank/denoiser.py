@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distgrow.config import Settings, chosen
+from distgrow.config import Settings
 from distgrow.rerank.encoder import Encoded
-from distgrow.rerank.layers import HIDDEN, Attention, InOrder, perceptron
+from distgrow.rerank.layers import HIDDEN, Attention, NeighbourMixer, perceptron
 
 
 class Denoiser(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        dim, length = chosen(settings.model.dim), chosen(settings.rerank.length)
-        self.in_order, self.attention = InOrder(length, dim), Attention(dim, settings.model.heads)
+        dim, length = settings.model.dim, settings.rerank.length
+        self.in_order, self.attention = NeighbourMixer(length, dim), Attention(dim, settings.model.heads)
         self.feedback = nn.Parameter(torch.randn(2 * length, dim))
         self.query, self.key = perceptron(dim, dim), perceptron(dim, dim)
         self.log_scale = nn.Parameter(torch.tensor(math.log(8)))

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distgrow.catalog.table import Table
-from distgrow.catalog.team import upload
-from distgrow.config import Settings, chosen
+from distgrow.config import Settings
+from distgrow.distributed.transfer import upload
+from distgrow.embedding.sharded import ShardedEmbedding
 from distgrow.model.dropout import KeyedDropout
 from distgrow.rerank.inputs import Padded
-from distgrow.rerank.layers import Attention, Places, normed, perceptron
+from distgrow.rerank.layers import Attention, PositionEmbedding, normed, perceptron
 from distgrow.rerank.layout import Layout
 
 
@@ -34,19 +34,19 @@ class ContextualEncoder(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         model, rerank = settings.model, settings.rerank
-        dim, layers = chosen(model.dim), range(chosen(model.layers))
+        dim, layers = model.dim, range(model.layers)
         self.score = nn.Linear(1, dim, bias=False)
-        self.rank = Places(chosen(rerank.length), dim) if chosen(rerank.use_rank) else None
+        self.rank = PositionEmbedding(rerank.length, dim) if rerank.use_rank else None
         self.history, self.match = Attention(dim, model.heads), nn.Linear(2 * dim, dim, bias=False)
         self.attentions = nn.ModuleList(Attention(dim, model.heads) for _ in layers)
         self.perceptrons = nn.ModuleList(perceptron(dim, dim) for _ in layers)
-        self.dropout = KeyedDropout(chosen(model.dropout), dim)
+        self.dropout = KeyedDropout(model.dropout, dim)
 
     def _dropped(self, x: Tensor, keys: np.ndarray | None, site: int) -> Tensor:
         masks = self.dropout.masks(keys, site)
         return x if masks is None else x * masks.pool[upload(masks.chosen, x.device)].view_as(x)
 
-    def forward(self, table: Table, lists: Padded, keys: np.ndarray | None = None) -> Encoded:
+    def forward(self, table: ShardedEmbedding, lists: Padded, keys: np.ndarray | None = None) -> Encoded:
         """A collective. Dropout acts when given `keys`."""
         device, layout = table.device, lists.layout.to(table.device)
         events = np.where(lists.history >= 0, lists.history, lists.context[:, :1])

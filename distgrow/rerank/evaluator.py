@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distgrow.config import Settings, chosen
+from distgrow.config import Settings
 from distgrow.rerank.encoder import Encoded
-from distgrow.rerank.layers import Attention, InOrder, arranged, perceptron
+from distgrow.rerank.layers import Attention, NeighbourMixer, arranged, perceptron
 
 
 class Evaluator(nn.Module):
@@ -20,9 +20,9 @@ class Evaluator(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        dim = chosen(settings.model.dim)
+        dim = settings.model.dim
         self.alone, self.added = nn.Linear(dim, 1), perceptron(dim, 1)
-        self.in_order = InOrder(chosen(settings.rerank.length), dim)
+        self.in_order = NeighbourMixer(settings.rerank.length, dim)
         self.attention = Attention(dim, settings.model.heads)
         # A pair's effect may show in neither item alone. Rows that start as noise then find it only through
         # a product that is there from the first step: here, half attracts and half repels.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from distgrow.config import Settings, chosen
+from distgrow.config import Settings
 from distgrow.errors import UserError
 from distgrow.rerank.layout import Layout
 from distgrow.rerank.lists import Lists
@@ -26,18 +26,18 @@ class Padded:
 
 class Inputs:
     def __init__(self, lists: Lists, vocabulary: Vocabulary, settings: Settings) -> None:
-        self.lists, self.vocabulary, self._most = lists, vocabulary, chosen(settings.model.history)
+        self.lists, self.vocabulary, self._most = lists, vocabulary, settings.model.history
         self.item = vocabulary.rows("item", lists.item.ids)[lists.item.code]
         self.context = np.tile(np.arange(1, len(ROLES)), (len(lists), 1))
         for role, named in lists.context.items():
             self.context[:, ROLES.index(role) - 1] = vocabulary.rows(role, named.ids)[named.code]
         self._score = np.zeros(len(self.item), np.float32)
-        if chosen(settings.rerank.use_score):
+        if settings.rerank.use_score:
             if lists.score is None:
                 raise UserError("The lists have no score column, and this reranker reads the first stage's.")
             standard = (lists.score - vocabulary.score_mean) / vocabulary.score_spread
             self._score[:] = standard.clip(-_FARTHEST_SCORE, _FARTHEST_SCORE)
-        self._earlier = lists.earlier if chosen(settings.rerank.use_history) else None
+        self._earlier = lists.earlier if settings.rerank.use_history else None
         if self._earlier:
             self._event_rows = vocabulary.rows("item", self._earlier.ids)
             self._as_event = self._earlier.index.find(lists.item.ids)

@@ -17,7 +17,7 @@ def perceptron(dim: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, outputs))
 
 
-class Places(nn.Module):
+class PositionEmbedding(nn.Module):
     """An embedding for each place. Places beyond those of training share the last."""
 
     def __init__(self, length: int, dim: int) -> None:
@@ -43,12 +43,12 @@ class Attention(nn.Module):
         return self.mix((logits.softmax(-2).mT @ value).transpose(-2, -3).flatten(-2))
 
 
-class InOrder(nn.Module):
+class NeighbourMixer(nn.Module):
     """Encoded candidates as one arrangement shows them: each with its position and its two neighbours."""
 
     def __init__(self, length: int, dim: int) -> None:
         super().__init__()
-        self.position = Places(length, dim)
+        self.position = PositionEmbedding(length, dim)
         self.sides, self.mix = nn.Linear(dim, 4 * dim), nn.Linear(2 * dim, dim)
 
     def forward(self, x: Tensor, layout: Layout, arrangement: Tensor) -> Tensor:

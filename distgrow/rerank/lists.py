@@ -14,12 +14,12 @@ from distgrow.data.arrays import offsets_of, owners, ranges
 from distgrow.data.numeric import numbers
 from distgrow.data.prepared import Prepared
 from distgrow.errors import UserError
-from distgrow.rerank.earlier import Earlier
+from distgrow.rerank.list_history import ListHistory
 
 VALIDATION_SHARE, VALIDATION_LISTS = 0.15, 5000  # the smaller of the two is held out
 
 
-class Named(NamedTuple):
+class CodedIds(NamedTuple):
     code: np.ndarray  # a place in `ids`, or −1 for a blank
     ids: pa.Array
 
@@ -32,11 +32,11 @@ class Lists:
     start: np.ndarray  # [lists]
     size: np.ndarray  # [lists] l_s
     shown: np.ndarray  # [lists] l_o
-    item: Named  # [rows]
+    item: CodedIds  # [rows]
     positive: np.ndarray | None  # [rows]; never true of a candidate that was not shown
     score: np.ndarray | None  # [rows]
-    context: dict[str, Named]  # [lists], under `user` and `query`
-    earlier: Earlier | None
+    context: dict[str, CodedIds]  # [lists], under `user` and `query`
+    earlier: ListHistory | None
     source: np.ndarray | None = None  # [rows] in the table that they were read from
 
     @staticmethod
@@ -51,7 +51,7 @@ class Lists:
                 raise UserError(f"The lists have no {name} column. They have: {', '.join(columns)}.")
         if not len(table):
             raise UserError("There are no lists.")
-        owner, item = (Named(*ids.encode(table[role], role)) for role in ("list", "item"))
+        owner, item = (CodedIds(*ids.encode(table[role], role)) for role in ("list", "item"))
         if owner.code.min() < 0:
             raise UserError(f"Row {owner.code.argmin() + 1:,} of the lists has no list id.")
 
@@ -76,7 +76,7 @@ class Lists:
 
         first, time = np.unique(owner.code, return_index=True)[1], None
         context = {
-            role: Named(*ids.encode(table[role], role)) for role in ("user", "query") if role in columns
+            role: CodedIds(*ids.encode(table[role], role)) for role in ("user", "query") if role in columns
         }
         for role, named in context.items():
             refuse(named.code != named.code[first][owner.code], f"has more than one {role}")
@@ -89,18 +89,18 @@ class Lists:
         number = np.argsort(owner.code[leading])[owner.code]
         # The file's order of the candidates that were not shown is not trusted: it may follow the labels.
         order = np.lexsort([item.code, *([] if score is None else [-score]), position, number])
-        context = {role: Named(named.code[leading], named.ids) for role, named in context.items()}
+        context = {role: CodedIds(named.code[leading], named.ids) for role, named in context.items()}
         size, when = np.bincount(number), None if time is None else time.take(leading)
         return Lists(
             id=owner.ids.take(owner.code[leading]),
             start=offsets_of(size)[:-1],
             size=size,
             shown=np.bincount(number[shown]),
-            item=Named(item.code[order], item.ids),
+            item=CodedIds(item.code[order], item.ids),
             positive=None if liked is None else liked[order],
             score=None if score is None else score[order],
             context=context,
-            earlier=Earlier.of(history, *context["user"], when) if history else None,
+            earlier=ListHistory.of(history, *context["user"], when) if history else None,
             source=order,
         )
 
@@ -114,7 +114,7 @@ class Lists:
             start=self.start[which],
             size=self.size[which],
             shown=self.shown[which],
-            context={role: Named(named.code[which], named.ids) for role, named in self.context.items()},
+            context={role: CodedIds(named.code[which], named.ids) for role, named in self.context.items()},
             earlier=self.earlier and self.earlier.take(which),
         )
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from distgrow.config import RerankSettings, chosen
+from distgrow.config import RerankSettings
 from distgrow.rerank.layout import Layout
 from distgrow.rerank.permutation import PermutationLevel
 from distgrow.rerank.tokens import TokenLevel
@@ -40,4 +40,4 @@ OPERATIONS: dict[str, Callable[[RerankSettings], Operation]] = {
 
 
 def operation_of(settings: RerankSettings) -> Operation:
-    return OPERATIONS[chosen(settings.operation)](settings)
+    return OPERATIONS[settings.operation](settings)

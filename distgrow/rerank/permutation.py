@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distgrow.config import RerankSettings, chosen
+from distgrow.config import RerankSettings
 from distgrow.data import noise
 from distgrow.rerank import cycles
 from distgrow.rerank.layout import Layout
@@ -37,7 +37,7 @@ class PermutationLevel:
     def posterior(self, layout: Layout, noisy: Tensor, t: Tensor) -> Tensor:
         keys = cycles.keys_around(noisy[:, 0].numpy(), *layout.swaps.numpy())
         before = cycles.chance(
-            keys, layout.shown.numpy(), t.numpy() - 1, self.settings.beta, chosen(self.settings.steps)
+            keys, layout.shown.numpy(), t.numpy() - 1, self.settings.beta, self.settings.steps
         )
         return F.normalize(self.step(layout, noisy) * torch.from_numpy(before)[:, None], 1, 2, 1e-300)
 

@@ -42,7 +42,7 @@ def read_lists(
 
 def read_history(log: Log, reading: Mapping[str, Any], keep_duplicates: bool = False) -> Prepared:
     """The users' events. Of the options for lists, those that name no column hold for it too."""
-    request = preparing.Request(
+    request = preparing.ReadRequest(
         log, time_format=reading.get("time_format"), separator=reading.get("separator")
     )
     events = preparing.prepare(request, keep_duplicates=keep_duplicates)

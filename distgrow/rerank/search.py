@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from distgrow.config import RerankSettings, chosen
+from distgrow.config import RerankSettings
 from distgrow.data import noise
 from distgrow.rerank.encoder import Encoded
 
@@ -31,7 +31,7 @@ def beam_search(
     best, record = beams[:, 0].clone(), utility(lists, beams)[:, 0]
     likelihood, peak = torch.zeros_like(record)[:, None], torch.zeros_like(record)
     active, met = torch.arange(len(best), device=best.device), _keys(lists, beams)
-    for _ in range(chosen(settings.steps) if allowed.any() else 0):
+    for _ in range(settings.steps if allowed.any() else 0):
         expected = (likelihood[..., None] + gains(lists, beams)).masked_fill(
             ~allowed[active, None], -math.inf
         )

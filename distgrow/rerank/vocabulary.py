@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from distgrow.catalog.tree import Tree
 from distgrow.data import ids
 from distgrow.data.arrays import offsets_of, ranges
-from distgrow.rerank.lists import Lists, Named
+from distgrow.partition.tree import Tree
+from distgrow.rerank.lists import CodedIds, Lists
 
 ROLES = ("item", "user", "query")  # the row of a role's unknown id is the role's place here
 
@@ -28,7 +28,7 @@ class Vocabulary:
         rows = ranges(training.start, training.size)
         known = dict.fromkeys(ROLES, pa.array([], pa.int64()))
         for role, named in {
-            "item": Named(training.item.code[rows], training.item.ids),
+            "item": CodedIds(training.item.code[rows], training.item.ids),
             **training.context,
         }.items():
             known[role] = named.ids.take(np.unique(named.code[named.code >= 0]))
@@ -59,7 +59,7 @@ class Vocabulary:
     def rows(self, role: str, wanted: pa.Array) -> np.ndarray:
         """The row of each id, and then the unknown one's, which a code of −1 finds."""
         known, unknown = self.known[role], ROLES.index(role)
-        found = ids.Index(known).find(wanted) if len(known) and len(wanted) else np.full(len(wanted), -1)
+        found = ids.IdIndex(known).find(wanted) if len(known) and len(wanted) else np.full(len(wanted), -1)
         return np.append(np.where(found >= 0, self._first[unknown] + found, unknown), unknown)
 
     def tree(self, lists: int) -> Tree:

@@ -25,9 +25,9 @@ from starlette.routing import Route
 from distgrow.data import ids
 from distgrow.errors import UserError
 from distgrow.messages import logger
-from distgrow.recommendation.model import Model
-from distgrow.serving.asks import Answerer, Ask
+from distgrow.retrieval.recommender import Recommender
 from distgrow.serving.batcher import Batcher, Overloaded
+from distgrow.serving.requests import Handler, RecommendRequest
 
 MOST_BYTES = 2 << 20  # of a request's body
 MOST_WAITING = 2048
@@ -65,7 +65,7 @@ async def _body(request: Request) -> bytearray:
     return body
 
 
-def _joined_ids(values: list[str], index: ids.Index) -> str | None:
+def _joined_ids(values: list[str], index: ids.IdIndex) -> str | None:
     """A value such as `18,19`, which is no id but holds some. It would be passed over as unknown."""
     for value in filter(_BETWEEN_IDS.search, values):
         parts = list(filter(None, _BETWEEN_IDS.split(value)))
@@ -76,8 +76,8 @@ def _joined_ids(values: list[str], index: ids.Index) -> str | None:
 
 
 class _Service:
-    def __init__(self, model: Model, most_waiting: int) -> None:
-        self._model, self._answerer = model, Answerer(model)
+    def __init__(self, model: Recommender, most_waiting: int) -> None:
+        self._model, self._answerer = model, Handler(model)
         self._batcher, self._registry = Batcher(self._answered, most_waiting), prometheus.CollectorRegistry()
         named: dict[str, Any] = {"namespace": "distgrow", "registry": self._registry}
         requests = prometheus.Counter("requests", "Requests to /recommend.", ["status"], **named)
@@ -92,9 +92,15 @@ class _Service:
         known = model.users.known[
             0
         ].as_py()  # so that the first request finds kernels and popular items ready
-        self._answerer([Ask(user=known), Ask(history=[]), Ask(history=[model.items.known[0].as_py()])])
+        self._answerer(
+            [
+                RecommendRequest(user=known),
+                RecommendRequest(history=[]),
+                RecommendRequest(history=[model.items.known[0].as_py()]),
+            ]
+        )
 
-    def _answered(self, asks: list[Ask]) -> list[Any]:
+    def _answered(self, asks: list[RecommendRequest]) -> list[Any]:
         self._batches.observe(sum(ask.lists for ask in asks))
         return self._answerer(asks)
 
@@ -108,9 +114,9 @@ class _Service:
     async def _respond(self, request: Request) -> Response:
         try:
             if request.method == "POST":
-                ask = Ask.model_validate_json(await _body(request))
+                ask = RecommendRequest.model_validate_json(await _body(request))
             else:
-                ask = Ask.model_validate(self._fields(request.query_params))
+                ask = RecommendRequest.model_validate(self._fields(request.query_params))
             return _json(await self._batcher(ask))
         except _Refused as refusal:
             return _json({"error": refusal.reason}, refusal.status)
@@ -144,7 +150,9 @@ class _Service:
         return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
 
-def application(model: Model, most_waiting: int = MOST_WAITING, hosts: list[str] | None = None) -> Starlette:
+def application(
+    model: Recommender, most_waiting: int = MOST_WAITING, hosts: list[str] | None = None
+) -> Starlette:
     """With `hosts`, it answers only under those names."""
     service = _Service(model, most_waiting)
     routes = [
@@ -155,7 +163,7 @@ def application(model: Model, most_waiting: int = MOST_WAITING, hosts: list[str]
     return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, hosts)] if hosts else [])
 
 
-def serve(model: Model, host: str, port: int, most_waiting: int) -> None:
+def serve(model: Recommender, host: str, port: int, most_waiting: int) -> None:
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from distgrow.serving.asks import Ask
+from distgrow.serving.requests import RecommendRequest
 
-MOST_BATCH = 1024  # in `Ask.cost`
+MOST_BATCH = 1024  # in `RecommendRequest.cost`
 
 
 class Overloaded(Exception):
@@ -18,13 +18,13 @@ class Overloaded(Exception):
 class Batcher:
     """A batch is whatever came while the last one ran, so a lone request never waits."""
 
-    def __init__(self, answer: Callable[[list[Ask]], list[Any]], most_waiting: int) -> None:
+    def __init__(self, answer: Callable[[list[RecommendRequest]], list[Any]], most_waiting: int) -> None:
         self._answer, self._most, self._thread = answer, most_waiting, ThreadPoolExecutor(1)
-        self._queue: deque[tuple[Ask, asyncio.Future[Any]]] = deque()
+        self._queue: deque[tuple[RecommendRequest, asyncio.Future[Any]]] = deque()
         self._working: asyncio.Task[None] | None = None
-        self.waiting = 0  # in `Ask.cost`
+        self.waiting = 0  # in `RecommendRequest.cost`
 
-    async def __call__(self, ask: Ask) -> Any:
+    async def __call__(self, ask: RecommendRequest) -> Any:
         if self.waiting and self.waiting + ask.cost > self._most:
             raise Overloaded
         future = asyncio.get_running_loop().create_future()
@@ -47,7 +47,7 @@ class Batcher:
                 if not future.done():  # its client may have left
                     (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
 
-    def _apart(self, asks: list[Ask]) -> list[Any]:
+    def _apart(self, asks: list[RecommendRequest]) -> list[Any]:
         """A request that fails takes no other with it."""
         try:
             return self._answer(asks)

@@ -12,119 +12,128 @@ from typing import Any
 
 import torch
 
-from distgrow.catalog.team import Team
+from distgrow.distributed.communicator import Communicator
 from distgrow.errors import Diverged
-from distgrow.run import checkpoint
-from distgrow.run.checkpoint import State
-from distgrow.run.folder import Run
-from distgrow.scratch import peak_bytes, release_memory, reuse_memory
-from distgrow.training.course import Course, course_of
-from distgrow.training.pace import Pace, planned_steps
-from distgrow.training.step import Stepper
+from distgrow.host_memory import peak_bytes, release_memory, reuse_memory
+from distgrow.storage.run_folder import RunFolder
+from distgrow.training import checkpoint
+from distgrow.training.checkpoint import State
+from distgrow.training.context import WorkerContext
+from distgrow.training.optimizer import OptimizerState, initial_state
+from distgrow.training.schedule import Schedule, planned_steps
+from distgrow.training.step import TrainStep
+from distgrow.training.task import Task
 
 REPORT_STEPS = 10  # between looks at the loss: in between, the host never waits for a GPU
 ASKING_SECONDS = 2  # between questions that leave the machine: is a stop asked for, has a node had notice?
 
 
-def resumed_pace(run: Run, state: State, steps_per_epoch: int) -> Pace:
+def resumed_schedule(run: RunFolder, state: State, steps_per_epoch: int) -> Schedule:
     settings = run.settings.train
     planned = planned_steps(settings, steps_per_epoch)
     if planned != state.planned or not settings.patience:  # a new length earns new patience
         state = replace(state, planned=planned, cooling_from=None, stale=0)
-    return Pace(replace(state), settings.patience)
+    return Schedule(replace(state), settings.patience)
 
 
-def finished_state(run: Run) -> dict[str, Any] | None:
+def finished_state(run: RunFolder, task: Task) -> dict[str, Any] | None:
     """Of a run that has nothing left to do or to repair."""
-    course = course_of(run)
     stored = checkpoint.read_state(run)
-    pace = resumed_pace(run, stored, course.batches().steps_per_epoch)
-    done = stored.step >= max(stored.end, pace.end) and checkpoint.is_whole(run, stored.step)
-    return asdict(pace.state) if done and not course.lacks_ending() else None
+    schedule = resumed_schedule(run, stored, task.batches().steps_per_epoch)
+    done = stored.step >= max(stored.end, schedule.end) and checkpoint.is_whole(run, stored.step)
+    return asdict(schedule.state) if done and not task.needs_finalize() else None
 
 
 def train(
-    run: Run,
-    team: Team,
-    course: Course | None = None,
+    run: RunFolder,
+    comm: Communicator,
+    task: Task,
+    context: WorkerContext,
     trained: Callable[[], None] | None = None,
-    glimpses: Sequence[int] = (),
+    extra_validations: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Train, or go on training, until the end or a request to stop. Returns the state reached.
 
-    `trained` is called once the network has finished, before the course ends. At the `glimpses`, in percent
-    of the steps, a validation score is reported that decides nothing.
+    `trained` is called once the network has finished, before the task is finalized. At the
+    `extra_validations`, in percent of the steps, a validation score is reported that decides nothing.
     """
-    course = course or course_of(run)
-    course.prepare(team)
+    task.prepare(comm)
     release_memory()
     reuse_memory()
-    loop = _Loop(run, team, course)
-    state, usage = loop.go(glimpses), loop.usage
+    loop = _Loop(run, comm, task, context)
+    state, usage = loop.go(extra_validations), loop.usage
     del loop.network.table.shard, loop  # DeepSpeed may hold on to the network
     if state["finished"] and trained:
         trained()
-    if state["finished"] and team.first(course.lacks_ending):
-        course.end(team)
-    workers = team.each(lambda: usage | {"peak_bytes": peak_bytes()})
-    if team.rank == 0:
-        run.journal.add("usage", workers=workers)
+    if state["finished"] and comm.run_on_rank0(task.needs_finalize):
+        task.end(comm)
+    workers = comm.run_on_all(lambda: usage | {"peak_bytes": peak_bytes()})
+    if comm.rank == 0:
+        run.event_log.add("usage", workers=workers)
     return state
 
 
 class _Loop:
-    def __init__(self, run: Run, team: Team, course: Course) -> None:
-        self.run, self.team, self.course, self.batches = run, team, course, course.batches()
-        self.network = course.network(team)
-        self.stepper = Stepper(self.network, deepspeed=team.size > 1)
-        self.saved = self.restore()
-        self.pace = resumed_pace(run, self.saved, self.batches.steps_per_epoch)
+    def __init__(self, run: RunFolder, comm: Communicator, task: Task, context: WorkerContext) -> None:
+        self.context = context
+        self.run, self.comm, self.task, self.batches = run, comm, task, task.batches()
+        self.network = task.network(comm)
+        optimizer_state = initial_state(self.network)
+        self.saved = self.restore(optimizer_state)
+        deepspeed = comm.world_size > 1 or run.settings.train.deepspeed is not None
+        self.train_step = TrainStep(self.network, deepspeed, optimizer_state)
+        self.schedule = resumed_schedule(run, self.saved, self.batches.steps_per_epoch)
         self.state, self.validation = (
-            self.pace.state,
-            course.validation(self.network, self.batches.steps_per_epoch),
+            self.schedule.state,
+            task.validation(self.network, self.batches.steps_per_epoch),
         )
         self.interval = self.validation.interval
         self.saved_at = self.asked_at = time.monotonic()
         self.warned, self.started = False, self.state.step
         table = self.network.table
-        self.usage = {"rows": table.high - table.low, "targets": 0, "cpu_seconds": 0.0, "sent_bytes": 0}
+        self.usage = {
+            "rows": table.row_end - table.row_start,
+            "targets": 0,
+            "cpu_seconds": 0.0,
+            "sent_bytes": 0,
+        }
 
-    def restore(self) -> State:
-        run, team = self.run, self.team
+    def restore(self, optimizer_state: OptimizerState) -> State:
+        run, comm = self.run, self.comm
         found = {
             each["step"]: State(**each)
-            for each in team.first(lambda: list(map(asdict, checkpoint.states(run))))
+            for each in comm.run_on_rank0(lambda: list(map(asdict, checkpoint.states(run))))
         }
         if found:
-            state = found[checkpoint.load(run, found, self.network, self.stepper.optimizer.state, self.warn)]
+            state = found[checkpoint.load(run, found, self.network, optimizer_state, self.warn)]
         else:
             state = State()
-            team.each(partial(self.course.initialise, self.network))
-        team.first(lambda: checkpoint.go_back_to(run, state))
+            comm.run_on_all(partial(self.task.initialise, self.network))
+        comm.run_on_rank0(lambda: checkpoint.go_back_to(run, state))
         return state
 
     def report(self, event: str, **values: Any) -> None:
-        if self.team.rank == 0:
-            self.run.journal.add(event, **values)
+        if self.comm.rank == 0:
+            self.run.event_log.add(event, **values)
 
     def warn(self, text: str) -> None:
         self.report("warning", text=text)
 
-    def go(self, glimpses: Sequence[int]) -> dict[str, Any]:
-        state, stopping, team = self.state, False, self.team
-        pids, hosts = zip(*team.each(lambda: (os.getpid(), self.run.host)), strict=True)
+    def go(self, extra_validations: Sequence[int]) -> dict[str, Any]:
+        state, stopping, comm = self.state, False, self.comm
+        pids, hosts = zip(*comm.run_on_all(lambda: (os.getpid(), self.context.host)), strict=True)
         self.report(
             "start",
             step=state.step,
-            workers=team.size,
-            device=team.device.type,
-            end=self.pace.end,
+            workers=comm.world_size,
+            device=comm.device.type,
+            end=self.schedule.end,
             pids=pids,
             hosts=hosts,
         )
-        looks = {-(-state.planned * percent // 100) for percent in glimpses}
-        while state.step < self.pace.end and not stopping:
-            validation = min(self.pace.end, (state.step // self.interval + 1) * self.interval)
+        looks = {-(-state.planned * percent // 100) for percent in extra_validations}
+        while state.step < self.schedule.end and not stopping:
+            validation = min(self.schedule.end, (state.step // self.interval + 1) * self.interval)
             pause = min([validation, *(look for look in looks if look > state.step)])
             stopping, overdue = self.advance(min(REPORT_STEPS, pause - state.step))
             if state.step in looks - {validation}:
@@ -134,12 +143,14 @@ class _Loop:
                 self.check_weights()
                 if state.step == validation:
                     self.validate()
-                checkpoint.save(self.run, state, self.network, self.stepper.optimizer.state, self.saved)
+                checkpoint.save(
+                    self.run, state, self.network, self.train_step.optimizer.state_dict(), self.saved
+                )
                 self.saved, self.saved_at = replace(state), time.monotonic()
                 self.report("checkpoint", step=state.step)
         if state != self.saved:  # it was shortened to the steps that it had taken already
-            team.first(lambda: checkpoint.write_state(self.run, state))
-        return asdict(state) | {"finished": state.step >= self.pace.end}
+            comm.run_on_rank0(lambda: checkpoint.write_state(self.run, state))
+        return asdict(state) | {"finished": state.step >= self.schedule.end}
 
     def agreed(self, loss: float) -> tuple[float, bool, bool]:
         """The loss over all workers, whether to stop, and whether a checkpoint is due."""
@@ -148,28 +159,32 @@ class _Loop:
         stop = False
         with suppress(OSError):  # training outlasts an outage of the storage
             stop = (
-                self.team.rank == 0 and (asking or isinstance(run.path, Path)) and run.stop_request.exists()
+                self.comm.rank == 0 and (asking or isinstance(run.path, Path)) and run.stop_request.exists()
             )
-        flags = stop or run.terminated(), now - self.saved_at > run.settings.train.checkpoint_seconds, asking
-        loss, stopping, overdue, asking = self.team.sum(torch.tensor([loss, *flags])).tolist()
+        flags = (
+            stop or self.context.terminated(),
+            now - self.saved_at > run.settings.train.checkpoint_seconds,
+            asking,
+        )
+        loss, stopping, overdue, asking = self.comm.all_reduce(torch.tensor([loss, *flags])).tolist()
         if asking:
-            self.asked_at, warned, self.warned = now, self.warned, run.preempted()
+            self.asked_at, warned, self.warned = now, self.warned, self.context.preempted()
             overdue += self.warned and not warned
         return loss, stopping > 0, overdue > 0
 
     def advance(self, steps: int) -> tuple[bool, bool]:
         """Returns what all workers agree on: whether to stop, and whether a checkpoint is overdue."""
-        state, team, began, targets = self.state, self.team, time.perf_counter(), 0
-        total, cpu, sent = torch.zeros((), device=team.device), time.process_time(), team.meter.sent
+        state, comm, began, targets = self.state, self.comm, time.perf_counter(), 0
+        total, cpu, sent = torch.zeros((), device=comm.device), time.process_time(), comm.meter.sent
         for _ in range(steps):
-            batch = self.batches.batch(state.step, team.rank, team.size)
-            total += self.stepper.step(batch, self.pace.rate())
+            batch = self.batches.batch(state.step, comm.rank, comm.world_size)
+            total += self.train_step.step(batch, self.schedule.rate())
             state.step, targets = state.step + 1, targets + batch.targets
         loss, stopping, overdue = self.agreed(total.item() / targets)
         if state.step > self.started + REPORT_STEPS:  # the first steps load kernels
             self.usage["targets"] += targets
             self.usage["cpu_seconds"] += time.process_time() - cpu
-            self.usage["sent_bytes"] += team.meter.sent - sent
+            self.usage["sent_bytes"] += comm.meter.sent - sent
         if not math.isfinite(loss):
             raise self.diverged("The loss")
         seconds = time.perf_counter() - began
@@ -178,7 +193,7 @@ class _Loop:
         self.report(
             "progress",
             step=state.step,
-            end=self.pace.end,
+            end=self.schedule.end,
             epoch=epoch,
             loss=loss,
             steps=steps,
@@ -189,7 +204,7 @@ class _Loop:
 
     def check_weights(self) -> None:
         tensors = [*self.network.parameters(), *self.network.sharded_state().values()]
-        if self.team.sum(torch.tensor([float(not all(t.sum().isfinite() for t in tensors))])):
+        if self.comm.all_reduce(torch.tensor([float(not all(t.sum().isfinite() for t in tensors))])):
             raise self.diverged("A weight")
 
     def diverged(self, what: str) -> Diverged:
@@ -203,13 +218,16 @@ class _Loop:
     def validate(self, event: str = "validation") -> None:
         began = time.perf_counter()
         figures = self.validation()
+        percent = 100 * self.state.step / self.state.planned
+        score = figures[self.task.watched]
+        self.context.report(figures | {"step": self.state.step, "percent": percent, "score": score})
         if event == "validation":
-            self.pace.validated(figures, self.course.watched)
+            self.schedule.validated(figures, self.task.watched)
         self.report(
             event,
             step=self.state.step,
             planned=self.state.planned,
             metrics=figures,
-            score=figures[self.course.watched],
+            score=figures[self.task.watched],
             seconds=time.perf_counter() - began,
         )

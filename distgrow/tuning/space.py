@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from distgrow import files
-from distgrow.config import DECLARED, Settings, check_limits, chosen, parse, read_yaml
+from distgrow.config import DECLARED, Settings, check_limits, parse
 from distgrow.errors import UserError
+from distgrow.storage import files
+from distgrow.storage.settings_files import read_yaml
 
 # These change no weight, so each trial tries all their combinations on its trained model.
 RANKING_ONLY = ("fading.guidance", "fading.steps", "fading.ranking")
@@ -72,7 +73,7 @@ def grid(varied: Mapping[str, Values]) -> list[dict[str, Any]]:
     return [dict(zip(varied, point, strict=True)) for point in itertools.product(*choices)]
 
 
-def read_space(given: files.Named | Mapping[str, Any]) -> Space:
+def read_space(given: files.PathOrUri | Mapping[str, Any]) -> Space:
     """`paper`, a YAML file, or its content."""
     content = given if isinstance(given, Mapping) else PAPER if given == "paper" else read_yaml(given)
     fixed, varied = {}, {}
@@ -126,12 +127,12 @@ def default_space(base: Settings, items: int | None, given: Mapping[str, Any]) -
         "train.lr": around(train.lr, 3, 3),
         "train.table_lr": around(train.table_lr, 2.5, 2.5),
         "model.dropout": {
-            "low": max(0.0, chosen(model.dropout) - 0.2),
-            "high": min(0.9, chosen(model.dropout) + 0.2),
+            "low": max(0.0, model.dropout - 0.2),
+            "high": min(0.9, model.dropout + 0.2),
             "log": False,
         },
-        "model.dim": [model.dim, 2 * chosen(model.dim)],
-        "model.layers": sorted({1, 2, chosen(model.layers)}),
+        "model.dim": [model.dim, 2 * model.dim],
+        "model.layers": sorted({1, 2, model.layers}),
     }
     if items is None:
         varied["rerank.beta"] = {"low": 0.1, "high": 0.5, "log": False}

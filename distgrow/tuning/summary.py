@@ -7,8 +7,8 @@ import optuna
 import pyarrow as pa
 from matplotlib.figure import Figure
 
-from distgrow import files
-from distgrow.spreadsheets import CsvWriter
+from distgrow.storage import files
+from distgrow.storage.spreadsheets import CsvWriter
 from distgrow.tuning.search import quietly, study_of
 from distgrow.tuning.sweep import FINISHED, Sweep, Trial, winner
 

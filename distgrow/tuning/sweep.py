@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from distgrow import files
-from distgrow.files import Location
+from distgrow.storage import files
+from distgrow.storage.files import Location
 from distgrow.tuning.space import Space
 
 RUNNING, FINISHED, PRUNED, FAILED, OUT_OF_TIME = "running", "finished", "pruned", "failed", "out of time"

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 
 
 def read(log, **options):
-    return prepare(Request(log, **options))
+    return prepare(ReadRequest(log, **options))
 
 
 def by_user(data):

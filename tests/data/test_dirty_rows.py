@@ -11,10 +11,10 @@ from distgrow import UserError
 from distgrow.config import Settings
 from distgrow.data import prepared, recent
 from distgrow.data.arrays import containing
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.data.split import make_split
 from distgrow.data.synthetic import shop_log
-from distgrow.training.retrieval import Events
+from distgrow.retrieval.task import EventDataModule
 from tests.data.logs import read, sequences
 
 LOG = shop_log(200, 150, 10).to_pandas().drop_duplicates(["user_id", "item_id"], ignore_index=True)
@@ -72,8 +72,8 @@ def test_a_log_of_noise_written_twice_teaches_nothing(tmp_path):
 def test_earlier_prepared_data_loses_its_duplicates_and_its_own_run_still_resumes(tmp_path, monkeypatch):
     twice, settings = pd.concat([LOG, LOG]), {"train.max_steps": 2, "model.memory": False}
     with monkeypatch.context() as patch:
-        patch.setattr(distgrow.files, "FORMAT", 3)
-        old = prepare(Request(twice), keep_duplicates=True)
+        patch.setattr(distgrow.storage.files, "FORMAT", 3)
+        old = prepare(ReadRequest(twice), keep_duplicates=True)
         old.notes.clear()
         old.save(tmp_path / "data")
         patch.setattr("distgrow.api.data.keeps_duplicates", lambda folder: True)
@@ -86,7 +86,7 @@ def test_earlier_prepared_data_loses_its_duplicates_and_its_own_run_still_resume
 @pytest.mark.parametrize("events", [150, 300_000])
 def test_a_bot_decides_no_default_and_no_popular_item(events):
     dirty = pd.concat([LOG, rows(BOT, 149, END - events // 2 + np.arange(events))])
-    clean, found = (Events(read(log)).settle({}, None) for log in (LOG, dirty))
+    clean, found = (EventDataModule(read(log)).resolve_settings({}, None) for log in (LOG, dirty))
     assert found.data == clean.data and found.model == clean.model and not found.data.keep_seen
     assert found.train.batch == clean.train.batch and found.train.epochs == pytest.approx(
         clean.train.epochs, 0.15
@@ -147,4 +147,4 @@ def test_held_out_events_that_an_earlier_file_has_are_refused(columns):
 def test_histories_in_a_column_that_is_not_read_are_refused():
     held = rows([900, 901], 3, END).assign(history="1 2")
     with pytest.raises(UserError, match="'history' is not read"):
-        Events(read(LOG, valid=held[:1], test=held[1:])).settle({}, None)
+        EventDataModule(read(LOG, valid=held[:1], test=held[1:])).resolve_settings({}, None)

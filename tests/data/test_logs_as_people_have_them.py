@@ -10,7 +10,7 @@ import pytest
 
 from distgrow import UserError
 from distgrow.config import Settings
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.data.split import make_split
 from tests.data.logs import sequences
 
@@ -185,6 +185,6 @@ def test_a_zip_of_several_files_is_refused(tmp_path):
 def test_the_held_out_events_of_huge_users_are_thinned_and_nobody_elses():
     user = np.append(np.arange(10).repeat(10**5), np.arange(10, 110).repeat(10))
     time = np.append(np.tile(np.arange(10**5), 10), np.tile(np.arange(10) * 11_111, 100))
-    data = prepare(Request(pa.table({"user": user, "item": np.arange(len(user)) % 999, "time": time})))
+    data = prepare(ReadRequest(pa.table({"user": user, "item": np.arange(len(user)) % 999, "time": time})))
     split = make_split(data, Settings().updated({"data.split": "time", "data.split_at": "80000"}))
     assert 6000 < (split.test < 10**6).sum() < 7000 and (split.test >= 10**6).sum() == 200

@@ -18,7 +18,7 @@ EXPECTED = {1: ["c", "d", "a"], 2: ["b"]}
 
 def sequences(log, **columns):
     data = preparing.prepare(
-        preparing.Request(log, **{f"{role}_column": name for role, name in columns.items()})
+        preparing.ReadRequest(log, **{f"{role}_column": name for role, name in columns.items()})
     )
     items = data.item_ids.take(data.item).to_pylist()
     return {
@@ -167,5 +167,5 @@ def test_floats_too_large_to_be_exact_are_refused(tmp_path):
 @pytest.mark.parametrize("known", [[3, 7, 20], ["20", "3", "7"]])
 @pytest.mark.parametrize("wanted", [[7, 8, 99], ["7", "07", "x"], ["7", "x", "y"] * 50])
 def test_an_id_is_found_whether_it_is_text_or_a_number(known, wanted):
-    found = ids.Index(pa.array(known)).find(pa.array(wanted))
+    found = ids.IdIndex(pa.array(known)).find(pa.array(wanted))
     assert found.tolist() == [[str(k) for k in known].index("7"), -1, -1] * (len(wanted) // 3)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from distgrow import UserError
-from distgrow.data.request import Request
+from distgrow.data.request import ReadRequest
 from distgrow.data.vectors import read_vectors
 from distgrow.rerank.lists import Lists
 from distgrow.rerank.reading import read_lists
@@ -22,8 +22,8 @@ READERS = {
         "user,item,rating,ts\n1,007,4.5,2\n1,é b,4.5,1\n1,x,2.5,3\n",
         lambda path: sequences(path, min_rating=4),
     ),
-    "ids": ("item_id\n007\né b\n", lambda path: Request(None).listed_ids(path, "item")),
-    "bare ids": ("007\nblue item\né b\n", lambda path: Request(None).listed_ids(path, "item")),
+    "ids": ("item_id\n007\né b\n", lambda path: ReadRequest(None).listed_ids(path, "item")),
+    "bare ids": ("007\nblue item\né b\n", lambda path: ReadRequest(None).listed_ids(path, "item")),
     "vectors": (
         "item,a,b\n007,0.5,1.25\né b,-0.125,2\n",
         lambda path: repr(read_vectors(path)[1]) + str(read_vectors(path)[0]),

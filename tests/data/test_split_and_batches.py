@@ -9,11 +9,11 @@ from distgrow.config import Settings
 from distgrow.data.arrays import containing, ranges
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.data.split import cases, make_split
 from distgrow.data.synthetic import shop_log
 
-DATA = prepare(Request(shop_log(500, 100)))
+DATA = prepare(ReadRequest(shop_log(500, 100)))
 
 
 def split_of(kind, data=DATA, **more):
@@ -47,7 +47,7 @@ def test_the_time_split_tests_everything_after_the_moment(stamps):
     log = shop_log(500, 100)
     if stamps:
         log = log.set_column(2, "timestamp", log["timestamp"].cast(pa.timestamp("s", "UTC")))
-    split = split_of("time", prepare(Request(log)), split_at="2024-01-01" if stamps else "1704067200")
+    split = split_of("time", prepare(ReadRequest(log)), split_at="2024-01-01" if stamps else "1704067200")
     assert split.test.tolist() == np.flatnonzero(DATA.events["time"].to_numpy() > 1704067200).tolist()
 
 
@@ -61,7 +61,7 @@ def test_a_given_split_predicts_each_users_last_event_of_each_file():
     def log(*events):
         return pa.table(dict(zip(["user", "item"], zip(*events, strict=True), strict=True)))
 
-    data = prepare(Request(log((1, 0), (1, 1)), log((1, 2), (2, 3), (2, 4)), log((1, 5))))
+    data = prepare(ReadRequest(log((1, 0), (1, 1)), log((1, 2), (2, 3), (2, 4)), log((1, 5))))
     split = split_of("given", data)
     assert split.training(data).events().tolist() == [0, 1]
     (valid, valid_targets), (test, test_targets) = cases(data, split.valid), cases(data, split.test)
@@ -71,7 +71,7 @@ def test_a_given_split_predicts_each_users_last_event_of_each_file():
 
 def test_a_log_too_small_to_split_is_refused():
     with pytest.raises(UserError, match="too small for the default split"):
-        split_of("default", prepare(Request(pa.table({"user": [1, 1, 2], "item": [1, 2, 3]}))))
+        split_of("default", prepare(ReadRequest(pa.table({"user": [1, 1, 2], "item": [1, 2, 3]}))))
 
 
 @given(

@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgrow import UserError
-from distgrow.data import arrays, ids, prepared, shelf, sources, times
-from distgrow.data.preparing import Request, Workshop, prepare
+from distgrow.data import arrays, ids, prepared, sources, spill, times
+from distgrow.data.preparing import Executor, ReadRequest, prepare
 from distgrow.data.synthetic import shop_log
 
 
-def in_chunks(log, rows, workshop=None):
+def in_chunks(log, rows, executor=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sources, "CHUNK", rows)
-        patch.setattr(shelf, "IN_MEMORY", 100)
+        patch.setattr(spill, "IN_MEMORY", 100)
         patch.setattr(arrays, "STRETCH", 3)
-        data = prepare(Request(log), workshop or Workshop())
+        data = prepare(ReadRequest(log), executor or Executor())
         assert data.fingerprint  # taken in stretches too
         return data
 
@@ -33,7 +33,7 @@ NAMES = st.sampled_from(
 def test_chunks_change_nothing(data, users, items, rows):
     events = data.draw(st.lists(st.tuples(*map(st.sampled_from, (users, items, "0129"))), max_size=30))
     log = pa.table(list(zip((users[0], items[0], "5"), *events, strict=True)), ["user", "item", "time"])
-    whole, parts = prepare(Request(log)), in_chunks(log, rows)
+    whole, parts = prepare(ReadRequest(log)), in_chunks(log, rows)
     assert parts == whole and parts.fingerprint == whole.fingerprint
 
 
@@ -41,8 +41,8 @@ def test_the_result_is_the_log_sorted_by_user_and_time(tmp_path):
     log = shop_log(300, 200).take(np.random.default_rng(0).permutation(5000))
     pq.write_table(log, tmp_path / "log.parquet", row_group_size=700)
     wanted = log.sort_by([("user_id", "ascending"), ("timestamp", "ascending")])
-    for workshop in (Workshop(), Workshop(shared=tmp_path / "shared")):
-        data = in_chunks(tmp_path / "log.parquet", 1000, workshop)
+    for executor in (Executor(), Executor(shared=tmp_path / "shared")):
+        data = in_chunks(tmp_path / "log.parquet", 1000, executor)
         assert data.item_ids.take(data.item).to_pylist() == wanted["item_id"].to_pylist()
         assert np.repeat(data.user_ids, np.diff(data.offsets)).tolist() == wanted["user_id"].to_pylist()
     data.save(tmp_path / "data")
@@ -63,7 +63,7 @@ def test_the_result_is_the_log_sorted_by_user_and_time(tmp_path):
 def test_the_whole_column_decides_what_its_ids_are(tmp_path, files, wanted):
     for number, items in enumerate(files):
         (tmp_path / f"{number}.csv").write_text(f"user,item\n1,{items}\n")
-    assert prepare(Request(tmp_path)).item_ids.to_pylist() == wanted
+    assert prepare(ReadRequest(tmp_path)).item_ids.to_pylist() == wanted
 
 
 def test_times_written_as_integers_in_one_chunk_and_decimals_in_another_are_one_column():
@@ -85,4 +85,9 @@ def test_selection_in_stretches_equals_sorting(values, share, most):
 
 def test_ids_at_the_ends_of_64_bits_are_found_from_text():
     known = pa.array([5, 2**64 - 1], pa.uint64())
-    assert ids.Index(known).find(pa.array([str(2**64 - 1), str(2**64), "-5", "5"])).tolist() == [1, -1, -1, 0]
+    assert ids.IdIndex(known).find(pa.array([str(2**64 - 1), str(2**64), "-5", "5"])).tolist() == [
+        1,
+        -1,
+        -1,
+        0,
+    ]

@@ -8,7 +8,7 @@ import pytest
 import distgrow
 from distgrow import UserError
 from distgrow.data import prepared
-from distgrow.data.preparing import Request, Workshop
+from distgrow.data.preparing import Executor, ReadRequest
 from distgrow.data.synthetic import shop_log
 from distgrow.data.updating import updated
 from tests.data.logs import by_user, read
@@ -21,7 +21,7 @@ BRIEF = {"train.max_steps": 3, "model.memory": False}
 
 
 def update(old, log, **options):
-    return updated(old, Request(log, **options), Workshop())
+    return updated(old, ReadRequest(log, **options), Executor())
 
 
 def dated(log, zone=None):

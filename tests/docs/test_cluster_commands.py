@@ -12,7 +12,7 @@ import pytest
 import distgrow
 from cluster.local_nodes import HEAD, RAY, local_nodes
 from distgrow.data import prepared
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.tuning.sweep import Sweep
 from tests.docs.examples import ROOT, examples, lines, shortened
 from tests.launch.commands import COPY, s3_environment
@@ -71,7 +71,7 @@ def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
     said = shell(copy(shop, "s3://my-bucket/events/0.parquet"), *script, copy("$OUT", "work"))
     work = tmp_path / "work"
     assert "Preparing on Ray Data, with 2 CPUs" in said and not list(work.glob("data/.*"))
-    assert prepared.load(work / "data") == prepare(Request(shop))
+    assert prepared.load(work / "data") == prepare(ReadRequest(shop))
     assert {trial.host for trial in Sweep(work / "sweep").trials()} == {HEAD, "10.77.0.2"}
     top, local = pq.read_table(work / "top.parquet"), distgrow.load(work / "run").recommend()
     assert (

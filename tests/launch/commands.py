@@ -3,13 +3,13 @@
 import os
 import sys
 
-from distgrow.run import tensors
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.storage import tensors
+from distgrow.training.checkpoint import read_state
 
 DISTGROW = [sys.executable, "-m", "distgrow"]
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-COPY = "import sys; from distgrow.files import *; copy(*map(locate, sys.argv[1:]))"
+COPY = "import sys; from distgrow.storage.files import *; copy(*map(locate, sys.argv[1:]))"
 STEPS = 240
 LONG = [
     f"--set={pair}"
@@ -45,4 +45,4 @@ def weights(path):
 
 
 def events(path, kind):
-    return [event for event in Run(path).journal.read()[0] if event["event"] == kind]
+    return [event for event in Run(path).event_log.read()[0] if event["event"] == kind]

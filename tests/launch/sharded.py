@@ -7,18 +7,18 @@ from collections import ChainMap
 import numpy as np
 import torch
 
-from distgrow.catalog import build, factors
-from distgrow.catalog.topk import log_probabilities
-from distgrow.catalog.tree import Tree
 from distgrow.config import Settings
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
-from distgrow.data.preparing import Request, prepare
+from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.data.synthetic import shop_log
-from distgrow.evaluation import metrics
-from distgrow.model.network import Network
-from distgrow.recommendation.ranking import Ranker
-from distgrow.training.step import Stepper
+from distgrow.embedding.topk import log_probabilities
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.partition import build, cooccurrence
+from distgrow.partition.tree import Tree
+from distgrow.retrieval.evaluation import metrics
+from distgrow.retrieval.top_k import TopK
+from distgrow.training.step import TrainStep
 from tests import tiny
 
 CATALOGS = (1000, [12]), (20_000, [12, 240]), (400_000, [12, 240, 4800])
@@ -27,26 +27,26 @@ CASES += itertools.product(["rank 1", "rank 2", "nested"], ["consistent", "adapt
 CASES += itertools.product(["rank 1", "nested"], ["consistent"], ["bf16"])
 
 
-def measure(run, team):
+def measure(run, comm):
     """For every head and partition: gradients of one batch, then top-k and metrics after three steps."""
-    teams = {"mail": team, "gloo": dataclasses.replace(team, mail=None), "triton": team, "bf16": team}
-    measured = {", ".join(case): _measure(*case, teams[case[2]]) for case in CASES}
-    return measured | {"catalog": _catalog(team), "traffic": [_traffic(team, *each) for each in CATALOGS]}
+    comms = {"mail": comm, "gloo": dataclasses.replace(comm, mail=None), "triton": comm, "bf16": comm}
+    measured = {", ".join(case): _measure(*case, comms[case[2]]) for case in CASES}
+    return measured | {"catalog": _catalog(comm), "traffic": [_traffic(comm, *each) for each in CATALOGS]}
 
 
-def _catalog(team):
+def _catalog(comm):
     """In several lots, and with too many windows to keep."""
-    build.LOT_NUMBERS, factors.LEAST_WINDOWS, before = (
+    build.LOT_NUMBERS, cooccurrence.LEAST_WINDOWS, before = (
         64 * 300,
         2000,
-        (build.LOT_NUMBERS, factors.LEAST_WINDOWS),
+        (build.LOT_NUMBERS, cooccurrence.LEAST_WINDOWS),
     )
-    data, pieces = prepare(Request(shop_log(1500, 2000))), {}
+    data, pieces = prepare(ReadRequest(shop_log(1500, 2000))), {}
     settings = Settings().updated({"model.dim": 8, "fading.rank": 300})
     training = Histories(data.item, data.offsets[:-1], data.offsets[1:])
-    tree = build.build_catalog(training, len(data.items), settings, team, pieces.__setitem__)
-    build.LOT_NUMBERS, factors.LEAST_WINDOWS = before
-    sums = team.each(
+    tree = build.build_catalog(training, len(data.items), settings, comm, pieces.__setitem__)
+    build.LOT_NUMBERS, cooccurrence.LEAST_WINDOWS = before
+    sums = comm.run_on_all(
         lambda: {str(first): piece.float().abs().sum().item() for first, piece in pieces.items()}
     )
     return tree and {
@@ -55,46 +55,51 @@ def _catalog(team):
     }
 
 
-def _traffic(team, items, levels):
+def _traffic(comm, items, levels):
     """The bytes that all workers send for a target, besides the dense part's."""
     labels = np.arange(items)[:, None] % np.array(levels)
     settings = tiny.network("rank 2", {"model.head": "consistent"}).settings
-    stepper = Stepper(Network(settings, Tree.of(labels, np.ones(items), False), team), deepspeed=False)
+    train_step = TrainStep(
+        RetrievalModel(settings, Tree.of(labels, np.ones(items), False), comm), deepspeed=False
+    )
     events = np.random.default_rng(0).integers(0, items, 6000).astype(np.int32)
-    batch = Batches(Histories.packed(events, np.full(600, 10)), 6, 6000, 0).batch(0, team.rank, team.size)
-    before = team.meter.sent
-    stepper.step(batch, 1)
-    return team.sum(torch.tensor(team.meter.sent - before)).item() / batch.targets
+    batch = Batches(Histories.packed(events, np.full(600, 10)), 6, 6000, 0).batch(
+        0, comm.rank, comm.world_size
+    )
+    before = comm.meter.sent
+    train_step.step(batch, 1)
+    return comm.all_reduce(torch.tensor(comm.meter.sent - before)).item() / batch.targets
 
 
-def _measure(partition, head, way, team):
-    changes = tiny.HEADS[head] | {"train.kernels": "auto" if team.device.type == "cpu" else "torch"}
+def _measure(partition, head, way, comm):
+    changes = tiny.HEADS[head] | {"train.kernels": "auto" if comm.device.type == "cpu" else "torch"}
     changes |= {"table.format": "bf16"} if way == "bf16" else {}
-    network = tiny.network(partition, changes, team)
-    stepper, batches = Stepper(network, deepspeed=team.size > 1), tiny.batches()
-    unit = batches.batch(0).targets / team.size
-    loss = stepper.backward(batches.batch(0, team.rank, team.size), unit)
-    weight, logits = (team.sum(gradient * unit) for gradient in tiny.table_gradients(network))
+    network = tiny.network(partition, changes, comm)
+    train_step, batches = TrainStep(network, deepspeed=comm.world_size > 1), tiny.batches()
+    unit = batches.batch(0).targets / comm.world_size
+    loss = train_step.backward(batches.batch(0, comm.rank, comm.world_size), unit)
+    weight, logits = (comm.all_reduce(gradient * unit) for gradient in tiny.table_gradients(network))
     dense = torch.cat([parameter.grad.flatten() for parameter in network.parameters()])
-    stepper.optimizer.zero_grad()
+    network.zero_grad()
     if way == "triton":  # its gradients exist only inside its step
-        network = tiny.network(partition, changes | {"train.kernels": way}, team)
-        stepper = Stepper(network, deepspeed=team.size > 1)
+        network = tiny.network(partition, changes | {"train.kernels": way}, comm)
+        train_step = TrainStep(network, deepspeed=comm.world_size > 1)
     losses = [
-        team.sum(stepper.step(batches.batch(step, team.rank, team.size), 0.3)).item() for step in range(3)
+        comm.all_reduce(train_step.step(batches.batch(step, comm.rank, comm.world_size), 0.3)).item()
+        for step in range(3)
     ]
-    ranker, histories = Ranker(network), tiny.histories(users=7, seed=5)
-    lists = (each.rank(histories, 5, drop_seen=True) for each in (ranker, Ranker(tiny.mixture(network))))
+    ranker, histories = TopK(network), tiny.histories(users=7, seed=5)
+    lists = (each.rank(histories, 5, drop_seen=True) for each in (ranker, TopK(tiny.mixture(network))))
     items, scores = map(np.concatenate, zip(*lists, strict=True))
     with torch.no_grad():
         given = log_probabilities(network.table, network.search(histories), np.arange(-1, 20).reshape(7, 3))
     return {
         "given": np.exp(given).ravel().tolist(),
-        "loss": [team.sum(loss).item(), *losses],
+        "loss": [comm.all_reduce(loss).item(), *losses],
         "dense": dense.tolist(),
         "table": weight.flatten().tolist() + logits.tolist(),
         "items": items.tolist(),
         "scores": scores.ravel().tolist(),
         "metrics": metrics.means(metrics.model_ranks(ranker, histories, histories.item[:7], drop_seen=False)),
-        "rows": team.gather(torch.tensor(len(network.sharded_state()["weight"]))).tolist(),
+        "rows": comm.all_gather(torch.tensor(len(network.sharded_state()["weight"]))).tolist(),
     }

@@ -9,8 +9,8 @@ import time
 
 import torch
 
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.training.checkpoint import read_state
 from tests.launch.commands import DISTGROW, LONG, ONE_THREAD, STEPS, events, weights
 
 

@@ -9,8 +9,8 @@ import torch
 
 import distgrow
 from cluster.local_nodes import HEAD, RAY, local_nodes
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.training.checkpoint import read_state
 from tests.launch.commands import DISTGROW, LONG, STEPS, events, weights
 
 # A dead node is noticed in seconds, not in a minute.

@@ -13,7 +13,7 @@ from tests.launch.commands import COPY, DISTGROW, LONG, ONE_THREAD, s3_environme
 
 ENVIRONMENT = ONE_THREAD | s3_environment("127.0.0.1")
 LIST = (
-    "import sys; from distgrow.files import *; print(*(each.name for each in entries(locate(sys.argv[1]))))"
+    "import sys; from distgrow.storage.files import *; print(*(each.name for each in entries(locate(sys.argv[1]))))"
 )
 WAIT = """
 import socket, time
@@ -123,9 +123,9 @@ def test_a_sweep_in_a_bucket_leaves_a_usable_winner(server, shop, tmp_path):
 
 CLAIM = """
 import sys
-from distgrow import files
-from distgrow.run.claim import claimed
-with claimed(files.locate(sys.argv[1])):
+from distgrow.storage import files
+from distgrow.storage.locks import locked
+with locked(files.locate(sys.argv[1])):
     print("mine", flush=True)
     import time; time.sleep(100)
 """

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import distgrow
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.training.checkpoint import read_state
 
 DISTGROW = [sys.executable, "-m", "distgrow"]
 ADDRESS = re.compile(r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')

@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from distgrow.launch.launcher import launched
-from distgrow.run.folder import Run
-from tests.launch.sharded import CASES
+from distgrow.launch.worker_group import worker_group
+from distgrow.retrieval.run import Run
+from tests.launch.sharded import CASES, measure
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +17,8 @@ def measured(tmp_path_factory):
 
     @functools.cache
     def on(workers, device="cpu"):
-        with launched(run, workers, device, None) as launch:
-            return launch("tests.launch.sharded:measure")
+        with worker_group(run, workers, device, None) as launch:
+            return launch(measure)
 
     return on
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from distgrow.catalog.team import Team
-from distgrow.catalog.topk import top_k
-from distgrow.catalog.tree import Tree
 from distgrow.data import noise
 from distgrow.data.histories import Histories
-from distgrow.model.network import Network
-from distgrow.training.step import Stepper
+from distgrow.distributed.communicator import Communicator
+from distgrow.embedding.topk import top_k
+from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.partition.tree import Tree
+from distgrow.training.step import TrainStep
 from tests import reference, tiny
 
 every_partition = pytest.mark.parametrize("partition", tiny.PARTITIONS)
@@ -81,7 +81,7 @@ def test_many_users_get_the_lists_that_each_gets_alone(k):
     rng, leaves = np.random.default_rng(0), np.arange(3000) // 5
     histories = Histories.packed(rng.integers(0, 3000, 6000, np.int32), np.full(600, 10))
     tree = Tree.of(np.stack([leaves // 20, leaves], 1), np.ones(3000), False)
-    network = Network(tiny.network("nested", {}).settings, tree, Team())
+    network = RetrievalModel(tiny.network("nested", {}).settings, tree, Communicator())
     network.table.shard.weight.copy_(torch.from_numpy(rng.normal(0, 0.15, network.table.shard.weight.shape)))
     with torch.no_grad():
         search, allowed = network.search(histories), tree.reaching(np.arange(100, 3000))
@@ -125,7 +125,8 @@ def test_a_draw_inverts_the_running_sum_at_any_width(width):
     weights, uniform = rng.integers(0, 3, (200, width)) + np.eye(1, width), rng.random((200, 1))
     expected = (weights.cumsum(1) <= uniform * weights.sum(1, keepdims=True)).sum(1)
     assert (
-        Team().draw(torch.tensor(weights).float(), torch.tensor(uniform))[:, 0].tolist() == expected.tolist()
+        Communicator().draw(torch.tensor(weights).float(), torch.tensor(uniform))[:, 0].tolist()
+        == expected.tolist()
     )
 
 
@@ -135,7 +136,7 @@ def test_a_draw_inverts_the_running_sum_at_any_width(width):
 def test_a_gpu_gives_the_cpus_loss_gradients_and_top_k(partition, head):
     def outcome(device):
         changes = tiny.HEADS[head] | {"train.kernels": "torch"}
-        network = tiny.network(partition, changes, Team(torch.device(device)))
+        network = tiny.network(partition, changes, Communicator(torch.device(device)))
         loss = network(tiny.batches().batch(1))
         loss.backward()
         lists = network.top_k(tiny.histories(4), 3, True, network.tree.reaching(None))
@@ -148,14 +149,14 @@ def test_a_gpu_gives_the_cpus_loss_gradients_and_top_k(partition, head):
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_a_step_never_waits_for_the_gpu(kernels):
     network = tiny.network(
-        "nested", {"train.kernels": kernels, "train.precision": "bf16"}, Team(torch.device("cuda"))
+        "nested", {"train.kernels": kernels, "train.precision": "bf16"}, Communicator(torch.device("cuda"))
     )
-    stepper = Stepper(network, deepspeed=False)
+    train_step = TrainStep(network, deepspeed=False)
     for _ in range(2):  # compiling and recording do wait
-        stepper.step(tiny.batches().batch(1), 1.0)
+        train_step.step(tiny.batches().batch(1), 1.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = stepper.step(tiny.batches().batch(1), 1.0)
+        loss = train_step.step(tiny.batches().batch(1), 1.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

@@ -3,15 +3,14 @@
 import numpy as np
 import pyarrow as pa
 
-from distgrow.catalog.team import Team
-from distgrow.config import Settings
-from distgrow.data.preparing import Request, prepare
+from distgrow.config import Settings, filled
+from distgrow.data.preparing import ReadRequest, prepare
+from distgrow.distributed.communicator import Communicator
 from distgrow.rerank.defaults import choose
 from distgrow.rerank.inputs import Inputs
 from distgrow.rerank.lists import Lists
-from distgrow.rerank.network import Reranker
+from distgrow.rerank.model import DCDRModel
 from distgrow.rerank.vocabulary import Vocabulary
-from distgrow.training.defaults import filled
 
 SHAPES = [(1, 1), (2, 2), (1, 3), (3, 3), (3, 6), (5, 5), (4, 7), (6, 6), (2, 5), (4, 4), (5, 7)]  # l_o, l_s
 
@@ -34,7 +33,7 @@ def rows(shapes=SHAPES, seed=0, items=30):
 
 
 def log(**columns):
-    return prepare(Request(pa.table(columns)))
+    return prepare(ReadRequest(pa.table(columns)))
 
 
 def history():
@@ -46,10 +45,10 @@ def lists(table=None):
     return Lists.of(pa.Table.from_pylist(table or rows()), history())
 
 
-def reranker(training, changes=None, team=None):
+def reranker(training, changes=None, comm=None):
     asked = Settings().updated({"model.dim": 8} | (changes or {}))
     settings = filled(asked, choose(asked, training))
     vocabulary = Vocabulary.of(training)
-    network = Reranker(settings, vocabulary.tree(len(training)), team or Team())
+    network = DCDRModel(settings, vocabulary.tree(len(training)), comm or Communicator())
     network.initialise()
     return network, Inputs(training, vocabulary, settings)

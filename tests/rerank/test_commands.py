@@ -12,8 +12,8 @@ import distgrow
 from benchmarks.rerank.generated import World
 from distgrow.data.synthetic import shop_log
 from distgrow.errors import Interrupted
-from distgrow.run.lists import StoredLists
-from distgrow.serving.asks import Answerer, Ask
+from distgrow.rerank.storage import StoredLists
+from distgrow.serving.requests import Handler, RecommendRequest
 from distgrow.training import loop
 from tests.launch.commands import weights
 
@@ -138,8 +138,8 @@ def test_the_two_stages_join(trained, command, tmp_path, caplog):
     )
     applied = distgrow.load(reranker.run.path).apply(lists.drop(columns="clicked"))
     assert np.mean(applied["item"].to_numpy() == top[top["rank"] <= 5].item_id.to_numpy()) > 0.99
-    served = Answerer(distgrow.load(trained, rerank=reranker.run.path))(
-        [Ask(user=4, k=7), Ask(user="new", k=7), Ask(history=[3], k=2)]
+    served = Handler(distgrow.load(trained, rerank=reranker.run.path))(
+        [RecommendRequest(user=4, k=7), RecommendRequest(user="new", k=7), RecommendRequest(history=[3], k=2)]
     )
     assert served[0]["items"] == top[top.user_id == 4].item_id.tolist() and [
         len(each["items"]) for each in served

@@ -8,10 +8,10 @@ import torch
 from benchmarks.rerank import controls
 from benchmarks.rerank.fitting import fit
 from benchmarks.rerank.generated import World
-from distgrow.catalog.kernels import RowStep
-from distgrow.catalog.mail import Mail
-from distgrow.catalog.team import Team
-from distgrow.config import RerankSettings, Settings
+from distgrow.config import RerankSettings, Settings, filled
+from distgrow.distributed.communicator import Communicator
+from distgrow.distributed.mail import Mail
+from distgrow.embedding.kernels import AdagradArgs
 from distgrow.errors import UserError
 from distgrow.rerank import ordering
 from distgrow.rerank.batches import ListBatches
@@ -21,8 +21,7 @@ from distgrow.rerank.inputs import Inputs
 from distgrow.rerank.layout import Layout
 from distgrow.rerank.lists import Lists
 from distgrow.rerank.search import beam_search
-from distgrow.training.defaults import filled
-from distgrow.training.step import Stepper
+from distgrow.training.step import TrainStep
 from tests.rerank import small
 
 OPERATIONS = pytest.mark.parametrize("operation", ["permutation", "token"])
@@ -148,18 +147,23 @@ def test_three_workers_find_what_one_does(operation, batch, tmp_path):
     changes = {"rerank.operation": operation, "train.batch": batch}
 
     def work(network, inputs):
-        team, batches = network.team, ListBatches(inputs, network.settings)
-        loss = Stepper(network, deepspeed=False).backward(batches.batch(1, team.rank, team.size), 1)
-        network.step_table(RowStep(0.1, 1, 1, 0.1))
-        dense = team.sum(torch.cat([parameter.grad.flatten() for parameter in network.parameters()]))
-        return team.sum(loss), dense, ordering.validate(network, inputs), network.sharded_state()["weight"]
+        comm, batches = network.comm, ListBatches(inputs, network.settings)
+        loss = TrainStep(network, deepspeed=False).backward(batches.batch(1, comm.rank, comm.world_size), 1)
+        network.update_table(AdagradArgs(0.1, 1, 1, 0.1))
+        dense = comm.all_reduce(torch.cat([parameter.grad.flatten() for parameter in network.parameters()]))
+        return (
+            comm.all_reduce(loss),
+            dense,
+            ordering.validate(network, inputs),
+            network.sharded_state()["weight"],
+        )
 
     with ThreadPoolExecutor(3) as pool:
-        teams = list(
-            pool.map(lambda rank: Team(rank=rank, size=3, mail=Mail(tmp_path, rank, 3, 60)), range(3))
+        comms = list(
+            pool.map(lambda rank: Communicator(rank=rank, world_size=3, mail=Mail(tmp_path, rank, 3, 60)), range(3))
         )
         many = list(
-            pool.map(work, *zip(*(small.reranker(small.lists(), changes, t) for t in teams), strict=True))
+            pool.map(work, *zip(*(small.reranker(small.lists(), changes, t) for t in comms), strict=True))
         )
     one = work(*small.reranker(small.lists(), changes))
     torch.testing.assert_close(many[0][:3], one[:3], atol=1e-4, rtol=1e-4)

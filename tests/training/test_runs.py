@@ -10,11 +10,12 @@ import torch
 import distgrow
 from distgrow.config import Settings
 from distgrow.errors import Interrupted
-from distgrow.run import tensors
-from distgrow.run.checkpoint import State, read_state
-from distgrow.run.folder import Run
-from distgrow.training import defaults, loop
-from distgrow.training.pace import Pace
+from distgrow.retrieval import defaults
+from distgrow.retrieval.run import Run
+from distgrow.storage import tensors
+from distgrow.training import loop
+from distgrow.training.checkpoint import State, read_state
+from distgrow.training.schedule import Schedule
 
 SHORT = {"train.max_steps": 40, "train.device": "cpu"}
 
@@ -75,7 +76,7 @@ def test_other_data_or_settings_are_refused_and_change_nothing(shop, trained):
 def test_divergence_never_reaches_a_checkpoint(shop, tmp_path, monkeypatch):
     distgrow.train(shop, tmp_path / "run", SHORT)
     before = contents(tmp_path / "run" / "checkpoints")
-    monkeypatch.setattr(Pace, "rate", lambda self: float("nan"))
+    monkeypatch.setattr(Schedule, "rate", lambda self: float("nan"))
     for steps in (41, 90):  # one bad step shows only in the weights; more show in the loss
         with pytest.raises(distgrow.UserError, match=r"NaN.*checkpoint of step 40 is unharmed"):
             distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": steps})
@@ -120,20 +121,22 @@ def test_a_newer_format_and_a_damaged_file_are_named(trained, tmp_path):
 
 
 def test_stale_validation_cools_the_rate_to_zero_and_keeps_the_best():
-    pace = Pace(State(planned=10_000), patience=2)
-    for pace.state.step, score in ((100, 0.28), (200, 0.3), (300, 0.2), (400, 0.25)):
-        assert pace.end == 10_000
-        pace.validated({"ndcg@10": score})
-    assert pace.state.best_step == 200 and 400 < pace.end < 500 and pace.rate() == 1
-    pace.state.step = pace.end - 1
-    assert 0 < pace.rate() < 0.05
+    schedule = Schedule(State(planned=10_000), patience=2)
+    for schedule.state.step, score in ((100, 0.28), (200, 0.3), (300, 0.2), (400, 0.25)):
+        assert schedule.end == 10_000
+        schedule.validated({"ndcg@10": score})
+    assert schedule.state.best_step == 200 and 400 < schedule.end < 500 and schedule.rate() == 1
+    schedule.state.step = schedule.end - 1
+    assert 0 < schedule.rate() < 0.05
 
 
 def test_a_slow_climb_outlasts_one_lucky_score():
-    pace = Pace(State(planned=10_000), patience=8)
-    for pace.state.step in range(1, 40):
-        pace.validated({"ndcg@10": 0.16 + 0.0003 * pace.state.step + 0.005 * (pace.state.step == 10)})
-    assert pace.end == 10_000
+    schedule = Schedule(State(planned=10_000), patience=8)
+    for schedule.state.step in range(1, 40):
+        schedule.validated(
+            {"ndcg@10": 0.16 + 0.0003 * schedule.state.step + 0.005 * (schedule.state.step == 10)}
+        )
+    assert schedule.end == 10_000
 
 
 def test_a_log_with_nothing_to_learn_stops_early(tmp_path):

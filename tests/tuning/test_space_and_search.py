@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distgrow
-from distgrow import files
 from distgrow.config import Settings
 from distgrow.launch.sweeping import _shared_out
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.storage import files
 from distgrow.tuning.search import next_settings
 from distgrow.tuning.space import default_space, read_space
 from distgrow.tuning.summary import importances
@@ -91,6 +91,8 @@ def test_the_ready_made_spaces_are_valid_and_a_given_setting_is_not_varied(train
 @given(cpus=st.integers(1, 2000), workers=st.integers(1, 8), trials=st.integers(1, 500))
 def test_trials_fill_a_cluster_and_never_ask_for_more_than_it_has(cpus, workers, trials):
     totals = {"CPU": max(cpus, workers), "GPU": 0, "memory": 1e15, "cores": 64}
-    crew, at_once = _shared_out(totals, workers, "cpu", 1e9, trials)
-    used = at_once * workers * crew.threads
-    assert used <= totals["CPU"] and (used > totals["CPU"] / 2 or (at_once, crew.threads) == (trials, 8))
+    worker_spec, at_once = _shared_out(totals, workers, "cpu", 1e9, trials)
+    used = at_once * workers * worker_spec.threads
+    assert used <= totals["CPU"] and (
+        used > totals["CPU"] / 2 or (at_once, worker_spec.threads) == (trials, 8)
+    )

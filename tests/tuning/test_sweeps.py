@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 import distgrow
-from distgrow.config import read_settings
-from distgrow.run.checkpoint import read_state
-from distgrow.run.folder import Run
+from distgrow.retrieval.run import Run
+from distgrow.storage.settings_files import read_settings
+from distgrow.training.checkpoint import read_state
 from distgrow.tuning.sweep import RUNNING, Sweep
 from tests.launch.commands import DISTGROW, events
 from tests.rerank.test_commands import logged

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from distgrow.data import columns, ids, nested, sources, times
-from distgrow.data.arrays import stretches
+from distgrow.data.arrays import chunk_slices
 from distgrow.data.columns import Field, Wanted
 from distgrow.data.formats import SAMPLE_ROWS, Batch
 from distgrow.data.sources import Source
@@ -84,7 +84,7 @@ class ArrowReader:
 
     def batches(self, places: Sequence[int], sample: bool = False) -> Iterator[Batch]:
         for table in self._tables():
-            for rows in list(stretches(len(table), sources.CHUNK)) or [slice(0)]:
+            for rows in list(chunk_slices(len(table), sources.CHUNK)) or [slice(0)]:
                 yield Batch([table[self.fields[place].path[0]][rows] for place in places])
 
     def _tables(self) -> Iterator[pa.Table]:
@@ -127,5 +127,5 @@ class FrameReader:
             table = pa.table({root: self._converted(self._keys[root], rows) for root in roots})
         except (pa.ArrowException, OverflowError) as error:
             raise UserError(f"A column of the table mixes types: {error}") from error
-        for rows in list(stretches(len(table), sources.CHUNK)) or [slice(0)]:
+        for rows in list(chunk_slices(len(table), sources.CHUNK)) or [slice(0)]:
             yield Batch([table[root][rows] for root in roots])

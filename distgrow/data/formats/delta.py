@@ -9,7 +9,7 @@ from distgrow.data import nested
 from distgrow.data.formats import Batch
 from distgrow.data.sources import Source
 from distgrow.errors import UserError
-from distgrow.remote import Remote
+from distgrow.storage.remote import Remote
 
 try:
     import deltalake

@@ -17,7 +17,7 @@ from distgrow.data.columns import Field, Wanted
 from distgrow.data.formats import Batch, header, lines, quotes
 from distgrow.data.sources import Source
 from distgrow.errors import UserError
-from distgrow.scratch import nameless_file, path_of
+from distgrow.host_memory import nameless_file, path_of
 
 LONGEST_HEADER = 1 << 20  # bytes
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.kernels.compiling import HELPER, INLINE, parallel_kernel
-from distgrow.catalog.kernels.lanes import STRIDE, load, rows_of, store, swap_pairs, total, zeros
-from distgrow.catalog.kernels.vectors import Array, combine, exponentiate, logits_of
+from distgrow.jit.compiling import HELPER, INLINE, parallel_kernel
+from distgrow.jit.simd import STRIDE, load, rows_of, store, swap_pairs, total, zeros
+from distgrow.jit.softmax import Array, combine, exponentiate, logits_of
 
 
 def visibility(user: np.ndarray, like: Tensor) -> Any:

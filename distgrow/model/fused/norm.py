@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.kernels.compiling import parallel_kernel
-from distgrow.catalog.kernels.lanes import load, rows_of, store, total
-from distgrow.catalog.kernels.vectors import Array
+from distgrow.jit.compiling import parallel_kernel
+from distgrow.jit.simd import load, rows_of, store, total
+from distgrow.jit.softmax import Array
 from distgrow.model.dropout import Masks
 
 _NONE = np.empty(0, np.int64)

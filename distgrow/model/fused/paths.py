@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgrow.catalog.kernels.compiling import kernel
-from distgrow.catalog.kernels.lanes import load, rows_of, store, total, zeros
-from distgrow.catalog.kernels.vectors import Array
+from distgrow.jit.compiling import kernel
+from distgrow.jit.simd import load, rows_of, store, total, zeros
+from distgrow.jit.softmax import Array
 
 
 def path_sums(tops: Tensor, top: Array, vectors: Tensor, places: Array) -> Tensor:

@@ -1,0 +1,24 @@
+"""How large a log is."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distgrow.data.histories import Histories
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The counts that defaults and memory plans follow from."""
+
+    items: int
+    events: int  # for training
+    users: int
+
+    @staticmethod
+    def of(training: Histories, items: int) -> "Sizes":
+        return Sizes(items, int(training.lengths.sum()), int(np.count_nonzero(training.lengths)))
+
+    @property
+    def targets(self) -> int:
+        return self.events - self.users

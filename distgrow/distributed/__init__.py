@@ -1,0 +1,1 @@
+"""The communicator, and all-to-all dispatch and combine."""

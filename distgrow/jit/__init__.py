@@ -1,0 +1,1 @@
+"""What all Numba kernels share: how they are compiled, rows as SIMD values, and a softmax over rows."""

@@ -1,1 +1,0 @@
-"""Top-k lists from a trained run."""

@@ -1,0 +1,1 @@
+"""The recommender: its training task, defaults, continued training, inference and evaluation."""

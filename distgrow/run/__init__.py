@@ -1,1 +1,0 @@
-"""What a run folder holds, and how it is written and read."""

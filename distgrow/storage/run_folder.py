@@ -1,0 +1,163 @@
+"""A run folder: everything a trained model needs, with no pickle and no path to anything outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from distgrow.config import DECLARED, Settings
+from distgrow.errors import UserError
+from distgrow.storage import files, locks
+from distgrow.storage.event_log import EventLog
+from distgrow.storage.files import Location
+from distgrow.storage.migrations.runs import run_manifest
+
+RECOMMENDER, RERANKER = "recommender", "reranker"
+
+
+@dataclass
+class RunFolder:
+    """The layout of a run on disk or in a bucket, and the settings that it records."""
+
+    path: Location
+    token: str | None = None  # of the lock under which it is being trained
+    shared: Location | None = None  # where a sweep keeps the data, the split and the partitions
+    private: bool = False  # whether it maps copies of its files, which nothing can change under it
+
+    def __post_init__(self) -> None:
+        self.path = files.absolute(self.path)
+        self.manifest, self.log = self.path / "run.json", self.path / "train.log"
+        self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
+        self.event_log = EventLog(self.progress)
+        self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
+        self.memory, self.rescorer_record = self.path / "memory", self.path / "memory" / "memory.json"
+        self.data_folder, self.split_file = (
+            (self.shared or self.path) / name for name in ("data", "split.safetensors")
+        )
+
+    @property
+    def catalog(self) -> Location:
+        """The partition's folder. Trials share one if they agree in all that it depends on."""
+        if self.shared is None or self.kind == RERANKER:
+            return self.path
+        model, fading = self.settings.model, self.settings.fading
+        negative = self.settings.has_negative_rows
+        parts = model.partition_width, fading.rank, fading.partition, int(negative), self.settings.seed
+        return self.shared / "-".join(map(str, ("catalog", *parts)))
+
+    @property
+    def tree_file(self) -> Location:
+        return self.catalog / "partition.safetensors"
+
+    @property
+    def start(self) -> Location:
+        return self.catalog / "start"
+
+    @property
+    def start_record(self) -> Location:
+        return self.start / "start.json"
+
+    @property
+    def kind(self) -> str:
+        return str(self._recorded["kind"])
+
+    def expect(self, kind: str | None) -> Self:
+        if kind not in (None, self.kind):
+            verb = (
+                "`distgrow rerank`"
+                if self.kind == RERANKER
+                else "`distgrow evaluate`, `recommend` and the like"
+            )
+            raise UserError(f"{self.path} holds a {self.kind}, not a {kind}. It is for {verb}.")
+        return self
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its data."""
+        return str(self._recorded["data"])
+
+    @property
+    def parent(self) -> str | None:
+        """The `identity` of the model that it went on from, where that is recorded."""
+        return self._recorded["parent"]
+
+    @property
+    def wants_rescorer(self) -> bool:
+        return self.kind == RECOMMENDER and bool(self._recorded["needs_rescorer"])
+
+    @cached_property
+    def _recorded(self) -> dict[str, Any]:
+        if not self.manifest.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no {self.manifest.name}.")
+        return run_manifest(self.manifest)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings().updated(self._recorded["settings"])
+
+    def rescorer_report(self) -> dict[str, Any]:
+        """What validation made of the transition memory. Empty where the run has none, or wants none."""
+        wanted = self.settings.model.memory and self.rescorer_record.exists()
+        return files.read_json(self.rescorer_record) if wanted else {}
+
+    def stored_settings(self, kind: str | None = None) -> Settings | None:
+        """The settings of the run that is here, or None where a new one may start."""
+        if self.manifest.is_file():
+            return RunFolder(self.path).expect(kind).settings
+        if not files.holds_only(self.path, *locks.NAMES, self.log.name):
+            raise UserError(f"{self.path} exists and is not a run folder. Choose another --out.")
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out."""
+        with locks.locked(self.path) as self.token:
+            yield
+
+    def check_same(self, settings: Settings, fingerprint: str, parent: str | None = None) -> None:
+        """Refuse to go on with a run that has other data, other settings or another parent."""
+        if (stored := self.stored_settings()) is None:
+            return
+        if RunFolder(self.path).fingerprint != fingerprint:
+            raise UserError(f"{self.path} holds a run on other data. Choose another --out.")
+        if parent is not None and RunFolder(self.path).parent not in (None, parent):
+            raise UserError(f"{self.path} holds a run that went on from another model. Choose another --out.")
+        old, new = stored.flat(), settings.flat()
+        if changed := [
+            key for key in new if old[key] != new[key] and not DECLARED[key].metadata["may_change"]
+        ]:
+            listed = ", ".join(f"{key} is {old[key]} there and {new[key]} here" for key in changed)
+            raise UserError(f"{self.path} holds a run with other settings: {listed}. Choose another --out.")
+
+    def record(self, settings: Settings, fingerprint: str, kind: str, parent: str | None = None) -> None:
+        """Figures that were taken under other settings go first."""
+        if self.manifest.is_file():
+            before = RunFolder(self.path)
+            parent = parent or before.parent
+            if before.settings != settings:
+                files.remove(self.metrics)
+        content = {"kind": kind, "data": fingerprint, "parent": parent, "settings": asdict(settings)}
+        files.write_json(self.manifest, content)
+
+    def remove(self) -> None:
+        """Its own files, the manifest first. What a user has put beside them stays."""
+        own = self.manifest, self.metrics, self.checkpoints, self.memory, self.start, self.tree_file
+        for location in (*own, self.split_file, self.data_folder, self.progress):
+            files.remove(location)
+
+    def copy_to(self, other: RunFolder) -> None:
+        """As an ordinary run, with all that it shares."""
+        for name in (
+            "data_folder",
+            "split_file",
+            "tree_file",
+            "checkpoints",
+            "memory",
+            "progress",
+            "manifest",
+        ):
+            if getattr(self, name).exists():
+                files.copy(getattr(self, name), getattr(other, name))
