@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, asdict, dataclass, field, fields, replace
-from typing import Any, Generic, Never, Self, cast
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Generic, Literal, Never, Self, cast
 
 from typing_extensions import TypeVar
 
@@ -14,6 +14,27 @@ from distgrow.errors import UserError
 
 # The type of a setting that is left at `auto`. It is None in `RequestedSettings`. Plain `Settings` have none.
 Auto = TypeVar("Auto", default=Never, covariant=True)
+
+
+# Resuming a run, resuming a sweep, and `train --from`.
+Occasion = Literal["resume", "sweep", "continue"]
+_ALWAYS: tuple[Occasion, ...] = ("resume", "sweep", "continue")
+_UNLESS_SWEPT: tuple[Occasion, ...] = ("resume", "continue")  # a sweep's trials are compared with each other
+_CONTINUING: tuple[Occasion, ...] = ("continue",)  # the weights' meaning does not depend on it
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What one setting means, and which values it takes."""
+
+    default: Any  # None is `auto`
+    about: str
+    kind: type
+    choices: tuple[str, ...]
+    least: float
+    most: float
+    limit: int | None  # more would keep a step from ending; a stored run that has more still opens
+    free_in: tuple[Occasion, ...]  # when it may differ from the stored value
 
 
 def setting(
@@ -25,40 +46,49 @@ def setting(
     least: float = 0,
     most: float = math.inf,
     limit: int | None = None,
-    may_change: bool = False,
+    free_in: tuple[Occasion, ...] = (),
 ) -> Any:
-    """Declare a setting. `may_change` marks those that can differ when a run is resumed.
-
-    A value above the `limit` would work, but keep a step from ending. A stored run that has one still opens.
-    """
-    rules = {"kind": kind or type(default), "choices": choices, "least": least, "most": most, "limit": limit}
-    return field(default=default, metadata={"about": about, "may_change": may_change, **rules})
+    """A dataclass field with its `Declaration`."""
+    declaration = Declaration(default, about, kind or type(default), choices, least, most, limit, free_in)
+    return field(default=default, metadata={"declaration": declaration})
 
 
 @dataclass(frozen=True)
 class DataSettings(Generic[Auto]):
+    """`data.*`: what is held out, and what is ranked."""
+
     split: str = setting(
-        "default", "What is held out.", choices=("default", "leave-one-out", "time", "user", "given")
+        "default",
+        "What is held out.",
+        choices=("default", "leave-one-out", "time", "user", "given"),
+        free_in=_CONTINUING,
     )
-    split_at: str | None = setting(None, "The moment of the `time` split; auto holds out a tenth.", kind=str)
-    keep_seen: bool | Auto = setting(None, "Whether seen items may be recommended again.", kind=bool)
+    split_at: str | None = setting(
+        None, "The moment of the `time` split; auto holds out a tenth.", kind=str, free_in=_CONTINUING
+    )
+    keep_seen: bool | Auto = setting(
+        None, "Whether seen items may be recommended again.", kind=bool, free_in=_CONTINUING
+    )
 
 
 @dataclass(frozen=True)
 class ModelSettings(Generic[Auto]):
+    """`model.*`: the encoder and the head."""
+
     head: str = setting("consistent", "How items are scored.", choices=("consistent", "ratio"))
+    encoder: str = setting("transformer", "The built-in encoder, or your own as `package.module:Class`.")
     dim: int | Auto = setting(None, "Width of the embeddings and the encoder.", kind=int, least=2, limit=2048)
     layers: int | Auto = setting(None, "Transformer blocks.", kind=int, least=1, limit=64)
     heads: int = setting(1, "Attention heads.", least=1)
     history: int | Auto = setting(
         None, "Events that the encoder looks back on.", kind=int, least=1, limit=4096
     )
-    dropout: float | Auto = setting(None, "Dropout rate.", kind=float, most=0.95)
+    dropout: float | Auto = setting(None, "Dropout rate.", kind=float, most=0.95, free_in=_CONTINUING)
     convolution: int | Auto = setting(
         None, "Earlier events that are mixed into each input.", kind=int, most=8
     )
     cluster_input: float | Auto = setting(None, "Weight of an item's top cluster in its input.", kind=float)
-    memory: bool = setting(True, "Add the transition memory, if validation agrees.", may_change=True)
+    memory: bool = setting(True, "Add the transition memory, if validation agrees.", free_in=_UNLESS_SWEPT)
 
     @property
     def partition_width(self: ModelSettings) -> int:
@@ -68,6 +98,8 @@ class ModelSettings(Generic[Auto]):
 
 @dataclass(frozen=True)
 class FadingSettings(Generic[Auto]):
+    """`fading.*`: the partition, and the diffusion of the `ratio` head."""
+
     rank: int | Auto = setting(None, "Number of item clusters, r.", kind=int, least=1)
     partition: str = setting("kmeans", "How items are put in clusters.", choices=("kmeans", "random"))
     kind: str | Auto = setting(
@@ -75,7 +107,7 @@ class FadingSettings(Generic[Auto]):
     )
     item_share: float = setting(0.99, "λ: the items' share of a hybrid or adaptive fading.", most=1)
     schedule: str = setting("geometric", "How fast preference fades.", choices=("geometric", "loglinear"))
-    sigma_min: float = setting(1e-3, "−log α at t = 0 (geometric); α at t = 1 (log-linear).", least=1e-6)
+    sigma_min: float = setting(0.001, "−log α at t = 0 (geometric); α at t = 1 (log-linear).", least=1e-6)
     sigma_max: float = setting(10.0, "−log α at t = 1 (geometric).", most=50)
     draws: str = setting(
         "importance",
@@ -85,12 +117,13 @@ class FadingSettings(Generic[Auto]):
     offset: bool | Auto = setting(None, "Give ratios against ⊥ their known scale.", kind=bool)
     curriculum: int = setting(0, "Steps over which training spreads from the late times to all.")
     non_preference: float = setting(0.1, "p: share of targets trained without their user.", most=1)
-    guidance: float = setting(1.0, "w: personalisation strength; 1 is none.")
-    steps: int = setting(20, "Steps of the growing chain.", least=1, limit=1000)
+    guidance: float = setting(1.0, "w: personalisation strength; 1 is none.", free_in=_CONTINUING)
+    steps: int = setting(20, "Steps of the growing chain.", least=1, limit=1000, free_in=_CONTINUING)
     ranking: str = setting(
         "expected",
         "Rank by the chain's expected result, or by one random path.",
         choices=("expected", "chain"),
+        free_in=_CONTINUING,
     )
 
     @property
@@ -105,31 +138,39 @@ class FadingSettings(Generic[Auto]):
 
 @dataclass(frozen=True)
 class TableSettings(Generic[Auto]):
+    """`table.*`: how the item table is stored."""
+
     format: str | Auto = setting(
         None,
         "Of the item table; bf16 is rounded at random.",
         kind=str,
         choices=("fp32", "bf16"),
-        may_change=True,
+        free_in=_UNLESS_SWEPT,
     )
     place: str = setting(
-        "auto", "Where a shard lies; auto is the GPU if it has room, or else host memory.",
-        choices=("auto", "device", "host", "disk"), may_change=True,
-    )  # fmt: skip
+        "auto",
+        "Where a shard lies; auto is the GPU if it has room, or else host memory.",
+        choices=("auto", "device", "host", "disk"),
+        free_in=_ALWAYS,
+    )
 
 
 @dataclass(frozen=True)
 class RerankSettings(Generic[Auto]):
+    """`rerank.*`: DCDR's process, search and inputs."""
+
     operation: str | Auto = setting(
-        None, "The forward process; auto is token where some candidates are not shown.",
-        kind=str, choices=("permutation", "token"),
-    )  # fmt: skip
+        None,
+        "The forward process; auto is token where some candidates are not shown.",
+        kind=str,
+        choices=("permutation", "token"),
+    )
     beta: float = setting(0.3, "β: the chance of a change in one forward step.", least=0.01, most=0.5)
     steps: int | Auto = setting(
         None, "Steps of the forward process, and most steps of the search.", kind=int, least=1, most=20
     )
     beam: int = setting(
-        4, "K: the lists that the search keeps at each step.", least=1, limit=1024, may_change=True
+        4, "K: the lists that the search keeps at each step.", least=1, limit=1024, free_in=_UNLESS_SWEPT
     )
     lessons: int = setting(
         4, "Swaps of each training list that the evaluator scores for the denoiser.", limit=256
@@ -148,41 +189,55 @@ class RerankSettings(Generic[Auto]):
 
 @dataclass(frozen=True)
 class TrainSettings(Generic[Auto]):
+    """`train.*`: the optimizers, the length of training, and where it runs."""
+
     epochs: float | Auto = setting(
-        None, "Most passes over the data.", kind=float, least=1e-9, may_change=True
+        None, "Most passes over the data.", kind=float, least=1e-9, free_in=_UNLESS_SWEPT
     )
-    max_steps: int | None = setting(None, "Most optimizer steps.", kind=int, least=1, may_change=True)
+    max_steps: int | None = setting(None, "Most optimizer steps.", kind=int, least=1, free_in=_UNLESS_SWEPT)
     patience: int = setting(
-        8, "Validations without gain before the end; 0 never stops early.", may_change=True
+        8, "Validations without gain before the end; 0 never stops early.", free_in=_UNLESS_SWEPT
     )
-    batch: int | Auto = setting(None, "Targets in a step, over all workers.", kind=int, least=1)
-    lr: float = setting(4e-3, "Peak learning rate of the dense part.")
-    table_lr: float | Auto = setting(None, "Peak learning rate of the item table.", kind=float)
+    batch: int | Auto = setting(
+        None, "Targets in a step, over all workers.", kind=int, least=1, free_in=_CONTINUING
+    )
+    lr: float = setting(0.004, "Peak learning rate of the dense part.", free_in=_CONTINUING)
+    table_lr: float | Auto = setting(
+        None, "Peak learning rate of the item table.", kind=float, free_in=_CONTINUING
+    )
     table_decay: float | Auto = setting(
-        None, "Weight decay of a row that every step touches, over an epoch.", kind=float
+        None, "Weight decay of a row that every step touches, over an epoch.", kind=float, free_in=_CONTINUING
     )
-    device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), may_change=True)
+    device: str = setting("auto", "Where workers run.", choices=("auto", "cpu", "cuda"), free_in=_ALWAYS)
     precision: str = setting(
-        "auto", "Of matrix products; auto is bf16 on hardware that has it.",
-        choices=("auto", "fp32", "bf16"), may_change=True,
-    )  # fmt: skip
-    kernels: str = setting(
-        "auto", "Kernels; auto is Numba on CPUs and Triton on GPUs, or torch for wide clusters.",
-        choices=("auto", "torch", "triton"), may_change=True,
-    )  # fmt: skip
-    deepspeed: str | None = setting(
-        None, "A JSON file of DeepSpeed's configuration, such as its ZeRO stage.", kind=str, may_change=True
+        "auto",
+        "Of matrix products; auto is bf16 on hardware that has it.",
+        choices=("auto", "fp32", "bf16"),
+        free_in=_ALWAYS,
     )
-    checkpoint_seconds: float = setting(600.0, "Most seconds between checkpoints.", may_change=True)
-    timeout: float = setting(1800.0, "Seconds that a worker waits for another.", least=1, may_change=True)
+    kernels: str = setting(
+        "auto",
+        "Kernels; auto is Numba on CPUs and Triton on GPUs, or torch for wide clusters.",
+        choices=("auto", "torch", "triton"),
+        free_in=_ALWAYS,
+    )
+    deepspeed: str | None = setting(
+        None, "A JSON file of DeepSpeed's configuration, such as its ZeRO stage.", kind=str, free_in=_ALWAYS
+    )
+    checkpoint_seconds: float = setting(600.0, "Most seconds between checkpoints.", free_in=_ALWAYS)
+    timeout: float = setting(1800.0, "Seconds that a worker waits for another.", least=1, free_in=_ALWAYS)
     restarts: int = setting(
-        3, "Times that failed workers are restarted from one checkpoint.", may_change=True
+        3, "Times that failed workers are restarted from one checkpoint.", free_in=_ALWAYS
     )
 
 
 @dataclass(frozen=True)
 class Settings(Generic[Auto]):
-    seed: int = setting(0, "Seeds the split, the partition, the weights and the batches.", most=2**31 - 1)
+    """All of a run's settings. Those that its kind of model does not use may still be `auto`."""
+
+    seed: int = setting(
+        0, "Seeds the split, the partition, the weights and the batches.", most=2**31 - 1, free_in=_CONTINUING
+    )
     data: DataSettings[Auto] = field(default_factory=DataSettings)
     model: ModelSettings[Auto] = field(default_factory=ModelSettings)
     fading: FadingSettings[Auto] = field(default_factory=FadingSettings)
@@ -205,8 +260,9 @@ class Settings(Generic[Auto]):
             value = parse(key, given)
             group, _, name = key.rpartition(".")
             if group:
-                name, value = group, replace(getattr(result, group), **{name: value})
-            result = replace(result, **{name: value})
+                result = replace(result, **{group: replace(getattr(result, group), **{name: value})})
+            else:
+                result = replace(result, **{name: value})
         if isinstance(result.model.dim, int) and result.model.dim % (2 * result.model.heads):
             raise UserError("model.dim must be a multiple of twice model.heads: RoPE turns pairs of numbers.")
         if result.fading.sigma_min >= min(1, result.fading.sigma_max):
@@ -230,16 +286,25 @@ def filled(asked: RequestedSettings, choices: dict[str, Any], stored: Settings |
     return cast(Settings, asked.updated(changes))
 
 
-def _declarations() -> Iterator[tuple[str, Field[Any]]]:
-    for outer in fields(Settings):
-        if outer.metadata:
-            yield outer.name, outer
+def changed_settings(old: Settings[Any], new: Settings[Any], free_in: Occasion) -> list[str]:
+    """The settings that differ, although on this occasion they must stay."""
+    before = old.flat()
+    return [
+        key
+        for key, value in new.flat().items()
+        if value != before[key] and free_in not in DECLARED[key].free_in
+    ]
+
+
+def _declarations(group: Any, prefix: str = "") -> Iterator[tuple[str, Declaration]]:
+    for member in fields(group):
+        if "declaration" in member.metadata:
+            yield prefix + member.name, member.metadata["declaration"]
         else:
-            group = getattr(Settings(), outer.name)
-            yield from ((f"{outer.name}.{inner.name}", inner) for inner in fields(group))
+            yield from _declarations(getattr(group, member.name), f"{member.name}.")
 
 
-DECLARED = dict(_declarations())
+DECLARED = dict(_declarations(Settings()))
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -251,35 +316,52 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def parse(key: str, value: Any) -> Any:
+    """A setting's value, from text or from Python, checked against its declaration."""
     if key not in DECLARED:
-        same_ending = [known for known in DECLARED if known.endswith(f".{key.rpartition('.')[2]}")]
-        nearest = difflib.get_close_matches(key, same_ending or DECLARED, n=1, cutoff=0)[0]
-        raise UserError(f"Unknown setting {key!r}. Did you mean {nearest!r}?")
-    rules, text = DECLARED[key].metadata, str(value).strip()
-    if DECLARED[key].default is None and text.lower() in ("auto", "none", "null"):
+        raise UserError(f"Unknown setting {key!r}. Did you mean {_nearest(key)!r}?")
+    declared = DECLARED[key]
+    text = str(value).strip()
+    if declared.default is None and text.lower() in ("auto", "none", "null"):
         return None
-    if choices := ("true", "false") if rules["kind"] is bool else rules["choices"]:
-        if text.lower() not in choices:
-            raise UserError(f"{key} must be one of {', '.join(choices)}, not {text!r}.")
-        return text.lower() == "true" if rules["kind"] is bool else text.lower()
-    if rules["kind"] is str:
+    if declared.kind is bool:
+        return _parse_choice(key, text, ("true", "false")) == "true"
+    if declared.choices:
+        return _parse_choice(key, text, declared.choices)
+    if declared.kind is str:
         return text
+    return _parse_number(key, text, declared)
+
+
+def _nearest(key: str) -> str:
+    name = key.rpartition(".")[2]
+    in_other_groups = [known for known in DECLARED if known.endswith(f".{name}")]
+    return difflib.get_close_matches(key, in_other_groups or DECLARED, n=1, cutoff=0)[0]
+
+
+def _parse_choice(key: str, text: str, choices: tuple[str, ...]) -> str:
+    if text.lower() not in choices:
+        raise UserError(f"{key} must be one of {', '.join(choices)}, not {text!r}.")
+    return text.lower()
+
+
+def _parse_number(key: str, text: str, declared: Declaration) -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
-    whole = rules["kind"] is int
-    if not (math.isfinite(number) and rules["least"] <= number <= rules["most"]) or (whole and number % 1):
-        upper = f" and at most {rules['most']}" if rules["most"] < math.inf else ""
+    whole = declared.kind is int
+    in_range = math.isfinite(number) and declared.least <= number <= declared.most
+    if not in_range or (whole and not number.is_integer()):
+        upper = f" and at most {declared.most}" if declared.most < math.inf else ""
         noun = "a whole number" if whole else "a number"
-        raise UserError(f"{key} must be {noun} of at least {rules['least']}{upper}, not {text!r}.")
-    return rules["kind"](number)
+        raise UserError(f"{key} must be {noun} of at least {declared.least}{upper}, not {text!r}.")
+    return int(number) if whole else number
 
 
 def check_limits(changes: Mapping[str, Any]) -> None:
     for key, given in changes.items():
         value = parse(key, given)
-        limit = DECLARED[key].metadata["limit"]
+        limit = DECLARED[key].limit
         if limit is not None and value is not None and value > limit:
             raise UserError(f"{key} may be at most {limit:,}, not {value:,}.")
 
@@ -288,9 +370,13 @@ def reference() -> str:
     """Every setting, as a Markdown table."""
     lines = ["| Setting | Default | Meaning |", "|---|---|---|"]
     for key, declared in DECLARED.items():
-        rules, default = declared.metadata, "auto" if declared.default is None else declared.default
-        choices = f" One of {', '.join(rules['choices'])}." if rules["choices"] else ""
-        limit = f" At most {rules['limit']:,}." if rules["limit"] else ""
-        resuming = " May change on resuming." if rules["may_change"] else ""
-        lines.append(f"| `{key}` | {default} | {rules['about']}{choices}{limit}{resuming} |")
+        default = "auto" if declared.default is None else declared.default
+        meaning = declared.about
+        if declared.choices:
+            meaning += f" One of {', '.join(declared.choices)}."
+        if declared.limit:
+            meaning += f" At most {declared.limit:,}."
+        if "resume" in declared.free_in:
+            meaning += " May change on resuming."
+        lines.append(f"| `{key}` | {default} | {meaning} |")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import yaml
 
-from distgrow.config import DECLARED, Settings
+from distgrow.config import Settings, changed_settings
 from distgrow.errors import Interrupted, UserError
 from distgrow.host_memory import host_bytes
 from distgrow.launch import driver_calls
@@ -27,15 +27,6 @@ from distgrow.tuning.sweep import RUNNING, Sweep, Trial, winner
 
 _MOST_THREADS = 8  # of a worker
 _USUAL_BYTES = 1 << 30  # of a worker whose memory is not planned
-# A run may change these, but a sweep's trials are compared with each other.
-_COMPARED = {
-    "train.epochs",
-    "train.max_steps",
-    "train.patience",
-    "model.memory",
-    "table.format",
-    "rerank.beam",
-}
 
 
 @dataclass(frozen=True)
@@ -176,12 +167,8 @@ def _check_same(sweep: Sweep, record: dict[str, Any]) -> None:
     then = sweep.recorded
     changed = [name for name in ("data", "space", "search", "pruning") if then[name] != record[name]]
     changed += ["--from"] if then.get("parent", record["parent"]) != record["parent"] else []
-    free = {key for key, declared in DECLARED.items() if declared.metadata["may_change"]} - _COMPARED
-    changed += [
-        key
-        for key, value in record["settings"].items()
-        if then["settings"].get(key, value) != value and key not in free
-    ]
+    before, now = (Settings().updated(each["settings"]) for each in (then, record))
+    changed += changed_settings(before, now, "sweep")
     if changed:
         raise UserError(
             f"{sweep.path} holds a sweep that differs in {', '.join(changed)}. Choose another --out."

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from distgrow.config import DECLARED, Settings
+from distgrow.config import Settings, changed_settings
 from distgrow.errors import UserError
 from distgrow.storage import files, locks
 from distgrow.storage.event_log import EventLog
@@ -125,10 +125,10 @@ class RunFolder:
             raise UserError(f"{self.path} holds a run on other data. Choose another --out.")
         if parent is not None and RunFolder(self.path).parent not in (None, parent):
             raise UserError(f"{self.path} holds a run that went on from another model. Choose another --out.")
-        old, new = stored.flat(), settings.flat()
-        if changed := [
-            key for key in new if old[key] != new[key] and not DECLARED[key].metadata["may_change"]
-        ]:
+        changed = changed_settings(stored, settings, "resume")
+        if changed:
+            old = stored.flat()
+            new = settings.flat()
             listed = ", ".join(f"{key} is {old[key]} there and {new[key]} here" for key in changed)
             raise UserError(f"{self.path} holds a run with other settings: {listed}. Choose another --out.")
 
