@@ -1,6 +1,6 @@
 """Training and tuning a reranker."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distgrow.api import outputs
@@ -14,6 +14,7 @@ from distgrow.storage import files
 from distgrow.storage.files import PathOrUri
 from distgrow.storage.migrations.prepared import keeps_duplicates
 from distgrow.storage.settings_files import load_overrides
+from distgrow.training.callbacks import Callback
 from distgrow.tuning.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def fit_reranker(
     workers: Workers = None,
     address: str | None = None,
     unfinished: bool = False,
+    callbacks: Sequence[Callback] = (),
     **reading: Any,
 ) -> dict[str, Any]:
     """Returns where training ended.
@@ -73,7 +75,7 @@ def fit_reranker(
 
     from distgrow.launch.training import fit_run
 
-    return fit_run(folder, data_module, changes, workers, address)
+    return fit_run(folder, data_module, changes, workers, address, callbacks=callbacks)
 
 
 @entry_point

@@ -1,6 +1,6 @@
 """Training a recommender."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distgrow.api.data import folder_for, read
@@ -16,6 +16,7 @@ from distgrow.storage import files
 from distgrow.storage.files import PathOrUri
 from distgrow.storage.migrations.prepared import keeps_duplicates
 from distgrow.storage.settings_files import load_overrides
+from distgrow.training.callbacks import Callback
 
 if TYPE_CHECKING:
     from distgrow.retrieval.recommender import Recommender
@@ -32,6 +33,7 @@ def train(
     address: str | None = None,
     from_run: PathOrUri | None = None,
     unfinished: bool = False,
+    callbacks: Sequence[Callback] = (),
     **reading: Any,
 ) -> "Recommender":
     """Train on a log or on prepared data, or resume the run in `out`, and return its model.
@@ -49,6 +51,7 @@ def train(
         address=address,
         from_run=from_run,
         unfinished=unfinished,
+        callbacks=callbacks,
         **reading,
     )
     return load_recommender(out)
@@ -65,6 +68,7 @@ def fit(
     address: str | None = None,
     from_run: PathOrUri | None = None,
     unfinished: bool = False,
+    callbacks: Sequence[Callback] = (),
     **reading: Any,
 ) -> dict[str, Any]:
     """`train` without loading the model afterwards. Returns where training ended."""
@@ -90,4 +94,4 @@ def fit(
 
     events = EventDataModule(data, parent)
     del data  # so that a large log can be let go
-    return fit_run(folder, events, changes, workers, address, brief=parent is not None)
+    return fit_run(folder, events, changes, workers, address, brief=parent is not None, callbacks=callbacks)
