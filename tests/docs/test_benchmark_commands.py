@@ -14,6 +14,8 @@ from tests.docs.examples import lines
 from tests.docs.test_pages import ENVIRONMENT
 from tests.rerank.test_commands import logged
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {
     "benchmarks": "--only beauty/distgrow",
     "benchmarks.accuracy": "--only leave-one-out/toys-0",

@@ -17,6 +17,8 @@ from distgrow.tuning.sweep import Sweep
 from tests.docs.examples import ROOT, examples, lines, shortened
 from tests.launch.commands import COPY, s3_environment
 
+pytestmark = pytest.mark.slow
+
 PAGES = ["jobs/README.md", "docs/scale.md", "docs/workers.md", "docs/serving.md"]
 
 

@@ -19,6 +19,8 @@ from tests.rerank.test_commands import logged
 
 ENVIRONMENT = ONE_THREAD | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 READY = "curl --silent --fail --retry 100 --retry-delay 1 --retry-connrefused http://127.0.0.1:8000/health"
+STARTS_PROCESSES = re.compile(r"distgrow[ .](rerank )?(tune|serve)|train.*workers[ =][2-9]")
+LONG_PAGES = ("paper",)  # they start neither Ray nor a server, and still take long
 
 
 @pytest.fixture
@@ -43,41 +45,77 @@ def folder(shop, tmp_path, monkeypatch):
 
 
 def served(isolated, server, clients):
-    """A service and its clients, in a network namespace of their own."""
-    curl = 'curl() { command curl --silent --show-error --fail "$@"; }'
-    stop = [] if "kill $!" in clients else ["kill $!"]
-    script = "\n".join(
-        [curl, "trap 'kill $! 2>/dev/null' ERR", f"{server.rstrip(' &')} &", READY, *clients, *stop]
+    """The output of a service's clients. They and the service run in a network namespace of their own."""
+    script = [
+        'curl() { command curl --silent --show-error --fail "$@"; }',
+        "trap 'kill $! 2>/dev/null' ERR",
+        f"{server.rstrip(' &')} &",
+        READY,
+        *clients,
+    ]
+    if "kill $!" not in clients:
+        script.append("kill $!")
+    return subprocess.check_output(
+        [*isolated, "bash", "-ec", "\n".join(script)], env=ENVIRONMENT, timeout=200
     )
-    return subprocess.check_output([*isolated, "bash", "-ec", script], env=ENVIRONMENT, timeout=200)
+
+
+def run_python(code, names):
+    """As a script in the working folder, which can import the files beside it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path.cwd())
+        exec(code, names)
+
+
+def run_command(line, command):
+    """In this process, which saves the imports, with the variables that the line sets."""
+    words = shlex.split(shortened(line))
+    program = words.index("distgrow")
+    with pytest.MonkeyPatch.context() as patch:
+        for assignment in words[:program]:
+            name, value = assignment.split("=", 1)
+            if name == "PYTHONPATH":
+                patch.syspath_prepend(Path(value).absolute())
+                patch.setenv(name, str(Path(value).absolute()), prepend=os.pathsep)
+            else:
+                patch.setenv(name, value)
+        status, _, error = command(*words[program + 1 :])
+    assert status == 0, (line, error)
 
 
 def local(page):
     return [example for example in examples(page) if example.place == "local"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if local(page)], ids=lambda page: page.stem)
-def test_a_pages_examples_run(page, folder, isolated, trained, command, monkeypatch):
+def case(page):
+    is_slow = page.stem in LONG_PAGES or any(STARTS_PROCESSES.search(text) for _, text in local(page))
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if local(page)])
+def test_a_pages_examples_run(page, folder, command, monkeypatch, request):
     if page.stem in ("serving", "rerank"):
-        shutil.copytree(trained, "run")
-    waiting, names = local(page), {"distgrow": distgrow}
+        shutil.copytree(request.getfixturevalue("trained"), "run")
+    waiting = local(page)
+    names = {"distgrow": distgrow}
     while waiting:
-        language, text = waiting.pop(0)
-        if language == "python":
-            exec(text, names)
-        elif language == "yaml":
-            Path(re.match(r"# (\S+)", text)[1]).write_text(text)
-        elif text.startswith("cd "):
-            monkeypatch.chdir(text.split()[1])
-        elif text.startswith("distgrow serve"):
+        example = waiting.pop(0)
+        if example.file_name:
+            Path(example.file_name).write_text(example.text)
+        elif example.language == "python":
+            run_python(example.text, names)
+        elif example.language == "yaml":
+            pytest.fail(f"A YAML example needs its file's name in its first line: {example.text}")
+        elif example.text.startswith("cd "):
+            monkeypatch.chdir(example.text.split()[1])
+        elif "distgrow serve" in example.text:
             clients = []
             while waiting and waiting[0].text.startswith(("curl", "kill")):
                 clients.append(waiting.pop(0).text)
-            said = served(isolated, text, clients)
-            assert said.count(b'"items":[') == sum("/recommend" in client for client in clients)
+            answers = served(request.getfixturevalue("isolated"), example.text, clients)
+            assert answers.count(b'"items":[') == sum("/recommend" in client for client in clients)
         else:
-            status, _, error = command(*shlex.split(shortened(text))[1:])
-            assert status == 0, (text, error)
+            run_command(example.text, command)
 
 
 @pytest.mark.parametrize(
@@ -92,21 +130,26 @@ def test_the_command_in_a_settings_file_runs(path, folder, command):
 
 
 @pytest.mark.parametrize("line", lines("setup"))
-def test_a_setup_line_runs(line, tmp_path):
-    """In the environment of the tests, which is made to look as `.ci/setup` leaves one."""
-    (tmp_path / "bin").symlink_to(Path(sys.executable).parent)
-    shutil.copy(ROOT / "pyproject.toml", tmp_path / "installed.toml")
+def test_a_setup_line_runs(line):
+    """Cut short: the demo has a test of its own, and `.ci/run` installs the project and tests it for real."""
     if line.startswith("pip") and not os.environ.get("CI"):
         pytest.skip("asks the package index")
-    # The demo has a test of its own, and `.ci/run` installs the project for real.
-    brief = {"demo": "--help", "pytest": "--collect-only -q tests/fading", "pip": "--dry-run --no-deps"}
-    (ending,) = (flags for word, flags in brief.items() if word in line.split())
-    environment = ENVIRONMENT | {"DISTGROW_VENV": str(tmp_path)}
-    subprocess.run(f"{line} {ending}", shell=True, cwd=ROOT, env=environment, check=True)
+    brief = {"distgrow": "--help", "pytest": "--collect-only -q tests/fading", "pip": "--dry-run --no-deps"}
+    program = line.split()[0]
+    subprocess.run(f"{line} {brief[program]}", shell=True, cwd=ROOT, env=ENVIRONMENT, check=True)
 
 
 def test_every_example_has_a_test_but_the_swap_of_faiss():
     assert len(lines("never")) == 2 and len(lines("local")) > 30
+
+
+def test_the_source_files_that_the_pages_name_exist():
+    """A page may leave out the first folders of a path, such as `distgrow/`."""
+    folders = ("distgrow", "benchmarks", "tests", "cluster")
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    for page in PAGES:
+        for name in set(re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text())):
+            assert any(path.match(name) for path in sources), (page, name)
 
 
 def test_links_between_pages_lead_somewhere():
