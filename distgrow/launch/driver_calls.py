@@ -1,4 +1,7 @@
-"""What a caller asks of the driver process. Each imports Ray only there, so that the caller never does."""
+"""The functions that a caller passes to `DriverClient.call`.
+
+Each imports its module only when it runs, in the driver process, so that the caller never imports Ray.
+"""
 
 from __future__ import annotations
 

@@ -12,16 +12,39 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
-from distgrow.errors import WorkerError
+from distgrow.errors import UserError, WorkerError
 from distgrow.launch.job import Cluster
 from distgrow.launch.private import kill_descendants, private_environment
 from distgrow.messages import logger
 from distgrow.storage import files
+from distgrow.training.context import do_nothing
+
+Result = TypeVar("Result")
+
+_IDLE_SECONDS = 0.2  # between calls of `on_idle`
+_LONGEST_TEMP_PATH = 23  # Ray's sockets live under it, and a socket's path has about a hundred bytes
+
+
+@dataclass(frozen=True)
+class Message:
+    """A log record of the driver's, for the user."""
+
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call returned or raised."""
+
+    result: Any = None
+    error: UserError | WorkerError | None = None
 
 
 def cluster_address(address: str | None) -> str | None:
@@ -33,69 +56,95 @@ def cluster_address(address: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class DriverClient:
-    process: subprocess.Popen[bytes]
-    log: files.Location
+    """A connection to a driver process."""
 
-    @property
-    def alive(self) -> bool:
-        return self.process.poll() is None
+    connection: Connection
+    log: files.Location  # where the driver's and Ray's output goes
+    on_idle: Callable[[], None]  # called on the caller's thread while a call waits
 
-    def send(self, content: Any) -> None:
-        assert self.process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # it may have refused the cluster already
-            self.process.stdin.write(pickle.dumps(content))
-            self.process.stdin.flush()
+    def send(self, content: object) -> None:
+        with contextlib.suppress(ConnectionError):  # if the driver has died, the next receive says so
+            self.connection.send_bytes(pickle.dumps(content))
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a function of the `Cluster` and these arguments, which may log to the user."""
-        assert self.process.stdout is not None
-        self.send(pickle.dumps((function, arguments)))
-        kind = "message"
-        while kind == "message":
-            try:
-                kind, content = pickle.load(self.process.stdout)
-            except (EOFError, pickle.UnpicklingError):
-                self.process.wait()
-                kind, content = "error", WorkerError("Ray's driver died.")
-            if kind == "message":
-                logger.log(content[0], "%s", content[1])
-        if kind == "result":
-            return content
-        raise (
-            WorkerError(f"{content} The details are in {self.log}.")
-            if type(content) is WorkerError
-            else content
-        )
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Have the driver call `function(cluster, *arguments)`, and pass on what that logs meanwhile."""
+        self.send((function, arguments))
+        reply = self._receive()
+        while isinstance(reply, Message):
+            logger.log(reply.level, "%s", reply.text)
+            reply = self._receive()
+        if isinstance(reply.error, WorkerError):
+            raise WorkerError(f"{reply.error} The details are in {self.log}.")
+        if reply.error is not None:
+            raise reply.error
+        return reply.result
+
+    def _receive(self) -> Message | Outcome:
+        while not self.connection.poll(_IDLE_SECONDS):
+            self.on_idle()
+        try:
+            return pickle.loads(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            return Outcome(error=WorkerError("Ray's driver died."))
 
 
 @contextlib.contextmanager
 def ray_driver(
-    address: str | None, log: files.Location, cpus: int = 0, gpus: int = 0
+    address: str | None,
+    log: files.Location,
+    cpus: int = 0,
+    gpus: int = 0,
+    on_idle: Callable[[], None] = do_nothing,
 ) -> Iterator[DriverClient]:
-    """On the user's cluster, or with no address on a private one of this size."""
-    # Ray's sockets live here, and a socket's path has room for about a hundred bytes.
-    short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
+    """Start a driver on the user's cluster or, with no address, on a private one of this size.
+
+    The driver and all that it has started end with the block.
+    """
+    connection, drivers_end = Pipe()
     with (
-        tempfile.TemporaryDirectory(prefix="dg-", dir=short, ignore_cleanup_errors=True) as scratch,
-        files.growing(log) as notes,
-        notes.open("a") as chatter,
+        connection,
+        _scratch_folder() as scratch,
+        files.growing(log) as local_log,
+        local_log.open("a") as output,
     ):
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "distgrow.launch.driver"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=chatter,
-            env=private_environment(Path(scratch)) if address is None else None,
-            start_new_session=True,  # Ctrl-C is for the caller, who turns it into a checkpoint
-        )
+        if address is None:
+            cluster = Cluster(None, scratch, cpus, gpus, os.environ.get("HOME"), _import_path())
+            environment = private_environment(Path(scratch))
+        else:
+            cluster = Cluster(address, scratch)
+            environment = None
+        with drivers_end:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "distgrow.launch.driver"],
+                stdin=drivers_end.fileno(),
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the caller, who turns it into a checkpoint
+            )
         try:
-            driver = DriverClient(process, log)
-            driver.send(Cluster(address, scratch, cpus, gpus, os.environ.get("HOME")))
+            driver = DriverClient(connection, log, on_idle)
+            driver.send(cluster)
             yield driver
         finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                psutil.Process(process.pid).suspend()  # or it might start more of Ray behind the sweep
-            kill_descendants(process.pid)
-            process.kill()
-            with contextlib.suppress(BrokenPipeError):
-                process.communicate()
+            _kill_driver(process)
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = tempfile.gettempdir()
+    if len(parent) > _LONGEST_TEMP_PATH:
+        parent = "/tmp"
+    return tempfile.TemporaryDirectory(prefix="dg-", dir=parent, ignore_cleanup_errors=True)
+
+
+def _import_path() -> tuple[str, ...]:
+    """This process's sys.path, and then its working folder."""
+    return tuple(os.path.abspath(folder) for folder in (*sys.path, os.curdir))
+
+
+def _kill_driver(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(process.pid).suspend()  # or it might start more processes while these are killed
+    kill_descendants(process.pid)
+    process.kill()
+    process.wait()

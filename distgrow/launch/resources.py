@@ -1,7 +1,8 @@
-"""Fit a job to a cluster that the user runs, or say at once that it can never fit."""
+"""Fit a job to a cluster that the user runs, or say at once that it does not fit."""
 
 import math
 import socket
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import ray
@@ -10,10 +11,35 @@ from distgrow.errors import UserError
 from distgrow.launch.job import Cluster, WorkerSpec
 from distgrow.storage.uris import redacted
 
-_CPU_WORKERS_A_NODE = 4  # by default; each then takes several threads
+_CPU_WORKERS_PER_NODE = 4  # by default; each then takes several threads
+
+
+@dataclass(frozen=True)
+class _Node:
+    """The resources of one machine of the cluster."""
+
+    cpus: int
+    gpus: int
+    memory_bytes: float
+
+    def capacity(self, device: str, threads: int) -> int:
+        """How many workers it holds."""
+        by_cpus = self.cpus // threads
+        return min(by_cpus, self.gpus) if device == "cuda" else by_cpus
+
+
+def _nodes() -> list[_Node]:
+    nodes = []
+    for node in ray.nodes():
+        if node["Alive"]:
+            resources = node["Resources"]
+            memory_bytes = resources.get("memory", 0) + resources.get("object_store_memory", 0)
+            nodes.append(_Node(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), memory_bytes))
+    return nodes
 
 
 def connect(address: str) -> None:
+    """Make this process a driver of the user's cluster."""
     try:
         url = urlsplit(address if "://" in address else f"//{address}")
         if url.scheme == "ray":
@@ -26,48 +52,68 @@ def connect(address: str) -> None:
 
 
 def cluster_worker_spec(cluster: Cluster, workers: tuple[int, int] | None, device: str) -> WorkerSpec:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    now = {kind: sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU")}
-    scalable = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-    ever = {kind: max(count, scalable.get(kind, 0)) for kind, count in now.items()}
+    """The workers that the cluster gives, for the (least, most) that the user asks for or by default."""
+    nodes = _nodes()
+    gpus = sum(node.gpus for node in nodes)
     if device == "auto":
-        device = "cuda" if ever["GPU"] else "cpu"
-    on_cpus = sum(min(int(node.get("CPU", 0)), _CPU_WORKERS_A_NODE) for node in nodes)
-    least, most = workers or [max(1, now["GPU"] if device == "cuda" else on_cpus)] * 2
-    for kind in ("GPU", "CPU") if device == "cuda" else ("CPU",):
-        if least > ever[kind]:
-            raise UserError(
-                f"{least} workers need {least} {kind}s, but the cluster can give at most {ever[kind]}."
-            )
+        device = "cuda" if gpus else "cpu"
+    if workers is None:
+        least = most = _default_workers(nodes, device)
+    else:
+        least, most = workers
+    if device == "cuda":
+        _require(least, "GPU", gpus)
+    _require(least, "CPU", sum(node.cpus for node in nodes))
+    threads = _threads_per_worker(nodes, device, most)
+    return WorkerSpec(least, most, device, threads, _bytes_per_worker(nodes, device, threads, least))
 
-    def room(cpus: int) -> list[int]:
-        by_gpus = [int(node.get("GPU", 0)) if device == "cuda" else most for node in nodes]
-        return [min(int(node.get("CPU", 0)) // cpus, gpus) for node, gpus in zip(nodes, by_gpus, strict=True)]
 
-    free = int(ray.available_resources().get("CPU", 0)) // most
-    threads = max((cpus for cpus in range(1, free + 1) if sum(room(cpus)) >= most), default=1)
-    # A job is refused only if no placement could hold it, so the roomiest nodes count.
-    sizes = [
-        (node.get("memory", 0) + node.get("object_store_memory", 0), n)
-        for node, n in zip(nodes, room(threads), strict=True)
-    ]
-    shares = sorted(
-        (size / (n + 1) for size, workers_there in sizes for n in range(workers_there)), reverse=True
-    )
-    known = len(shares) >= least and ever == now
-    return WorkerSpec(least, most, device, threads, shares[least - 1] if known else math.inf)
+def _default_workers(nodes: list[_Node], device: str) -> int:
+    if device == "cuda":
+        count = sum(node.gpus for node in nodes)
+    else:
+        count = sum(min(node.cpus, _CPU_WORKERS_PER_NODE) for node in nodes)
+    return max(1, count)
+
+
+def _require(workers: int, resource: str, available: int) -> None:
+    if workers > available:
+        raise UserError(
+            f"{workers} workers need {workers} {resource}s, but the cluster can give at most {available}."
+        )
+
+
+def _threads_per_worker(nodes: list[_Node], device: str, workers: int) -> int:
+    """The most CPUs that each of these workers can have, out of those that are free now."""
+    free_cpus = int(ray.available_resources().get("CPU", 0))
+    for threads in range(free_cpus // workers, 1, -1):
+        if sum(node.capacity(device, threads) for node in nodes) >= workers:
+            return threads
+    return 1
+
+
+def _bytes_per_worker(nodes: list[_Node], device: str, threads: int, workers: int) -> float:
+    """The smallest worker's memory under the best placement, so that only a hopeless job is refused."""
+    shares = []  # what each worker on a node has, when there are 1, 2, 3... of them
+    for node in nodes:
+        for count in range(1, node.capacity(device, threads) + 1):
+            shares.append(node.memory_bytes / count)
+    shares.sort(reverse=True)
+    return shares[workers - 1] if len(shares) >= workers else math.inf
 
 
 def totals(cluster: Cluster) -> dict[str, float]:
-    """What the cluster has or may get, and the `cores` of its largest node."""
-    now, scalable = (
-        ray.cluster_resources(),
-        ray._private.state.state.get_max_resources_from_cluster_config() or {},
-    )
-    ever = {kind: max(now.get(kind, 0), min(scalable.get(kind, 0), 10**6)) for kind in ("CPU", "GPU")}
-    memory = (now["memory"] + now["object_store_memory"]) * (1 if ever["CPU"] == now.get("CPU") else math.inf)
-    return ever | {"memory": memory, "cores": max(node["Resources"].get("CPU", 1) for node in ray.nodes())}
+    """The cluster's `CPU`s, `GPU`s and bytes of `memory`, and the `cores` of its largest node."""
+    nodes = _nodes()
+    return {
+        "CPU": sum(node.cpus for node in nodes),
+        "GPU": sum(node.gpus for node in nodes),
+        "memory": sum(node.memory_bytes for node in nodes),
+        "cores": max(1, *(node.cpus for node in nodes)),
+    }
 
 
 def last_line(error: BaseException) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[-1]
+    """The gist of an error whose text may hold a whole traceback, as Ray's do."""
+    text = str(error).strip() or repr(error)
+    return text.splitlines()[-1]

@@ -1,73 +1,102 @@
-"""From data to a finished run: settle the settings, refuse what cannot fit, and see it through."""
+"""From data to a finished run: resolve the settings, refuse what cannot fit, store the data and train."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from distgrow.config import Settings
 from distgrow.data.sizes import Sizes
+from distgrow.errors import Interrupted
 from distgrow.launch.driver_client import cluster_address
 from distgrow.launch.job import Workers, WorkerSpec
-from distgrow.launch.supervisor import supervised
+from distgrow.launch.stopping import graceful_stop
 from distgrow.launch.worker_group import local_worker_spec, worker_group
 from distgrow.messages import logger
 from distgrow.reporting import console
-from distgrow.retrieval import planning
+from distgrow.retrieval import planning, tasks
 from distgrow.retrieval.run import Run
-from distgrow.retrieval.tasks import task_of
 from distgrow.storage import files
 from distgrow.training import loop
-from distgrow.training.callbacks import Callback
+from distgrow.training.callbacks import Callback, callback_queue
+from distgrow.training.loop import TrainResult
 from distgrow.training.task import DataModule
 
-LONG_JOB = 20_000_000  # targets
+LONG_JOB = 20_000_000  # targets; a shorter job does not repay the start of several CPU workers
 
 
 def check_room(sizes: Sizes | None, settings: Settings, worker_spec: WorkerSpec) -> None:
-    if sizes:
+    """Refuse a job that cannot fit the workers' memory."""
+    if sizes is not None:
         planning.check(sizes, settings, worker_spec.least, worker_spec.device, worker_spec.host_bytes)
 
 
 def _is_long(sizes: Sizes | None, settings: Settings, workers: Workers) -> bool:
     """Whether several local workers would repay their start, and have room."""
-    train, worker_spec = settings.train, local_worker_spec(workers, settings.train.device, long_job=True)
-    if sizes is None or not planning.fits(
-        sizes, settings, worker_spec.least, worker_spec.device, worker_spec.host_bytes
-    ):
+    train = settings.train
+    spec = local_worker_spec(workers, train.device, long_job=True)
+    if sizes is None or not planning.fits(sizes, settings, spec.least, spec.device, spec.host_bytes):
         return False
-    targets = min(train.epochs * sizes.targets, (train.max_steps or 2**40) * train.batch)
-    return bool(targets > LONG_JOB)
+    targets = train.epochs * sizes.targets
+    if train.max_steps is not None:
+        targets = min(targets, train.max_steps * train.batch)
+    return targets > LONG_JOB
 
 
 def fit_run(
-    folder: files.Location, data_module: DataModule, changes: dict[str, Any], workers: Workers,
-    address: str | None, brief: bool = False, callbacks: Sequence[Callback] = (),
-) -> dict[str, Any]:  # fmt: skip
-    """Returns where training ended. A `brief` job learns only a small part of its data."""
-    run, long_job = Run(folder), False
+    folder: files.Location,
+    data_module: DataModule,
+    changes: dict[str, Any],
+    workers: Workers,
+    address: str | None,
+    brief: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> TrainResult:
+    """Train a run in `folder` to its end, or resume the one that is there.
+
+    `changes` are the settings that the user gave. A `brief` job learns only a small part of its data.
+    """
+    run = Run(folder)
     settings = data_module.resolve_settings(changes, run.stored_settings(data_module.kind))
     run.check_same(settings, data_module.fingerprint, data_module.parent)
-    if cluster_address(address) is None:  # before anything is written
+    long_job = False
+    if cluster_address(address) is None:  # this machine's room is known before anything is written
         long_job = not brief and _is_long(data_module.sizes, settings, workers)
         check_room(data_module.sizes, settings, local_worker_spec(workers, settings.train.device, long_job))
-
-    def begin() -> None:
-        run.check_same(settings, data_module.fingerprint, data_module.parent)
-        run.record(settings, data_module.fingerprint, data_module.kind, data_module.parent)
-        data_module.store(run)
-        files.remove(run.stop_request)
-
     with run.locked():
         if run.manifest.is_file():
-            begin()
-            if (state := loop.finished_state(run, task_of(run))) is not None:
+            _store(run, settings, data_module)
+            result = loop.finished_result(run, tasks.task_of(run))
+            if result is not None:
                 logger.info("This run has finished. Raise train.epochs or train.max_steps to train on.")
-                return state
-        with worker_group(run, workers, settings.train.device, address, long_job) as launch:
-            check_room(data_module.sizes, settings, launch.worker_spec)
-            begin()
+                return result
+        with (
+            graceful_stop(run) as stop,
+            callback_queue(callbacks, on_error=stop.request) as queue,
+            worker_group(
+                run,
+                workers,
+                settings.train.device,
+                address,
+                long_job,
+                needs_process_group=settings.train.deepspeed is not None,
+                on_idle=queue.deliver,
+            ) as group,
+        ):
+            check_room(data_module.sizes, settings, group.worker_spec)
+            _store(run, settings, data_module)
             files.remove(run.metrics)
-            with console.following(run):
+            with console.following(run, on_metrics=queue.put):
                 data_module.release(run)
-                state = supervised(launch)
-        files.remove(run.metrics)  # it may have been evaluated meanwhile
-    return state
+                with stop.on_signals():
+                    result = group.train(tasks.train, settings.train.timeout, settings.train.restarts)
+            files.remove(run.metrics)  # the run may have been evaluated meanwhile
+    if not result["finished"]:
+        raise Interrupted(f"Stopped at step {result['step']:,}. The same command resumes the run.")
+    return result
+
+
+def _store(run: Run, settings: Settings, data_module: DataModule) -> None:
+    """Write what the workers start from. The caller holds the run's lock."""
+    run.check_same(settings, data_module.fingerprint, data_module.parent)  # another may have come first
+    run.record(settings, data_module.fingerprint, data_module.kind, data_module.parent)
+    data_module.store(run)
+    files.remove(run.stop_request)

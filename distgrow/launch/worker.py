@@ -1,12 +1,13 @@
-"""What a Ray Train worker does: join the others, then call the job's function."""
+"""What a Ray Train worker does: join the others, call the job's function, and explain a failure."""
 
-import logging.handlers
+import errno
+import logging
 import os
 import pickle
+import signal
 import socket
-import threading
+import sys
 import time
-import uuid
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,112 +15,173 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 import ray.train
-from ray.experimental import internal_kv
-from ray.train.collective import broadcast_from_rank_zero
+from ray.actor import ActorHandle
 
 from distgrow import process
-from distgrow.errors import Stalled, UserError
+from distgrow.errors import Stalled, UserError, WorkerError
 from distgrow.launch.job import Cluster, Job
+from distgrow.launch.monitor import Attempt
+from distgrow.launch.resources import last_line
 from distgrow.messages import logger
+from distgrow.storage.run_folder import RunFolder
 from distgrow.training.context import WorkerContext
 
-if TYPE_CHECKING:  # only workers pay for importing torch: the driver and Ray's controller import this too
+if TYPE_CHECKING:  # torch is imported where it is used, since a sweep's driver imports this module too
     from distgrow.distributed.communicator import Communicator
 
-TERMINATED = threading.Event()
-_JOINING = 600  # seconds, at least, that the slowest worker gets to start
-_ROLL_CALL = 5  # seconds
+_ROLL_CALL_SECONDS = 5
+# torch raises a plain RuntimeError when a collective loses a peer, so only the text tells.
+_SIGNS_OF_A_LOST_PEER = ("timed out", "timeout", "connection", "is gone")
+
+
+class _Sigterm:
+    """Whether this process has received SIGTERM, and whether the job's function has learned of it."""
+
+    def __init__(self) -> None:
+        self._received = False
+        self.was_noticed = False
+
+    def handle(self, *_: object) -> None:
+        self._received = True
+
+    def check(self) -> bool:
+        self.was_noticed = self._received
+        return self.was_noticed
+
+
+_sigterm = _Sigterm()
+
+
+class _WarningHandler(logging.Handler):
+    """A log handler that passes a worker's warnings to the monitor, and so to the user."""
+
+    def __init__(self, monitor: ActorHandle) -> None:
+        super().__init__(logging.WARNING)
+        self._monitor = monitor
+
+    def emit(self, record: logging.LogRecord) -> None:
+        ray.get(self._monitor.warn.remote(record.getMessage()))
+
+
+def set_up() -> str:
+    """Prepare a new worker, and return its name. It runs on the main thread, as `signal.signal` must."""
+    signal.signal(signal.SIGTERM, _sigterm.handle)
+    host = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.family == socket.AF_INET and each.address == host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo would go by the host's name
+    rank = ray.train.get_context().get_world_rank()
+    return f"Worker {rank} (process {os.getpid()} on {host})"
 
 
 def take_threads(cluster: Cluster, threads: int) -> None:
+    """Make a process of Ray's ready to compute: set its threads, and give it the user's home and modules."""
     process.owned = True
-    if cluster.address is None and cluster.home is not None:
+    if cluster.home is not None:
         os.environ["HOME"] = cluster.home
-    os.environ["OMP_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(threads)
+    for folder in cluster.import_path:
+        if folder not in sys.path:
+            sys.path.append(folder)  # last, so that it hides no installed package
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ["NUMBA_NUM_THREADS"] = str(threads)
     import torch
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
 
 
-def work(cluster: Cluster, job: Job) -> tuple[Any, list[str]]:
-    """The function's result, and the warnings that it gave."""
-    take_threads(cluster, job.worker_spec.threads)
-    from distgrow.retrieval.run import Run
-
-    context, attempt = ray.train.get_context(), broadcast_from_rank_zero(uuid.uuid4().hex)
-    rank, size, heard = (
-        context.get_world_rank(),
-        context.get_world_size(),
-        logging.handlers.BufferingHandler(1000),
-    )
-    heard.setLevel(logging.WARNING)
-    logger.logger.addHandler(heard)
-    run = Run(job.run, job.token, job.shared)
-    worker_context = WorkerContext(
-        ray.util.get_node_ip_address(),
-        TERMINATED.is_set,
-        lambda: bool(ray.train.get_preemption_info()),
-        ray.train.report,
-    )
-    if not run.manifest.exists():
-        raise UserError(f"Not every node sees {run.path}. Put the run on storage that all nodes share.")
-    comm = _join(cluster, job, attempt, rank, size)
-    places = comm.run_on_all(lambda: f"process {os.getpid()} on {worker_context.host}")
+def is_stop_requested(job: Job) -> bool:
     try:
-        result = pickle.loads(job.function)(run, comm, worker_context)
-    except RuntimeError as error:
-        lost_touch = any(
-            sign in str(error).lower() for sign in ("timed out", "timeout", "connection", "is gone")
-        )
-        if lost_touch and (absent := _absent(attempt, rank, size)):
-            named = " and ".join(f"Worker {number} ({places[number]})" for number in absent)
-            late = "timed out" in str(error).lower()
-            raise Stalled(
-                f"{named} {f'gave no answer for {job.timeout:g} s' if late else 'died'}."
-            ) from error
+        return RunFolder(job.run).stop_request.exists()
+    except OSError:  # the storage is out
+        return False
+
+
+def work(cluster: Cluster, job: Job, monitor: ActorHandle) -> Any:
+    """Ray Train's function for each worker. It raises only `UserError`, `Stalled` and `WorkerError`."""
+    attempt: Attempt = ray.get(monitor.attempt.remote())
+    rank = ray.train.get_context().get_world_rank()
+    if rank == 0:
+        logger.logger.addHandler(_WarningHandler(monitor))
+    try:
+        result = _call_function(cluster, job, attempt)
+    except UserError:
         raise
-    return result, [record.getMessage() for record in heard.buffer]
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(f"{attempt.workers[rank]} cannot write: {error}") from error
+        if _is_lost_peer(error):
+            absent = _roll_call(monitor, attempt, rank)
+            if absent:
+                raise _stalled(absent, error, job.timeout) from error
+        raise WorkerError(f"{attempt.workers[rank]} failed: {last_line(error)}") from error
+    # The function has stopped early, after a checkpoint. Failing now has Ray Train replace the workers.
+    if _sigterm.was_noticed and not is_stop_requested(job):
+        raise WorkerError(f"{attempt.workers[rank]} was told to end.")
+    return result
 
 
-def _join(cluster: Cluster, job: Job, attempt: str, rank: int, size: int) -> "Communicator":
+def _call_function(cluster: Cluster, job: Job, attempt: Attempt) -> Any:
+    take_threads(cluster, job.worker_spec.threads)
+    if not RunFolder(job.run).manifest.exists():
+        raise UserError(f"Not every node sees {job.run}. Put the run on storage that all nodes share.")
+    comm = _join(cluster, job, attempt)
+    from distgrow.retrieval.run import Run  # it loads Numba, which reads its number of threads only once
+
+    context = WorkerContext(
+        host=ray.util.get_node_ip_address(),
+        terminated=_sigterm.check,
+        preempted=lambda: ray.train.get_preemption_info() is not None,
+        report=ray.train.report,
+    )
+    function = pickle.loads(job.function)
+    return function(Run(job.run, job.token, job.shared), comm, context)
+
+
+def _join(cluster: Cluster, job: Job, attempt: Attempt) -> "Communicator":
+    """The communicator of the default process group. On the user's cluster, Ray has formed that group."""
     import torch
     import torch.distributed as dist
+    from ray.train.torch import get_device
 
     from distgrow.distributed.communicator import Communicator
 
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-    device, local, patience = torch.device("cpu"), None, timedelta(seconds=max(_JOINING, job.timeout))
-    if job.worker_spec.device == "cuda":
-        device = torch.device(
-            "cuda", os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
-        )
-        torch.cuda.set_device(device)
-    store: dist.Store
-    if cluster.address is None:  # a TCPStore would listen on every interface
-        (local := Path(cluster.scratch, attempt)).mkdir(exist_ok=True)
-        store = dist.FileStore(str(local / "store"), size)
-    else:
-        host = ray.util.get_node_ip_address()
-        for name, addresses in psutil.net_if_addrs().items():  # gloo would go by the host's name
-            if any(each.address == host and each.family == socket.AF_INET for each in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        if rank == 0:
-            store = dist.TCPStore(host, 0, size, is_master=True, timeout=patience, wait_for_workers=False)
-            broadcast_from_rank_zero((host, store.port))
-        else:
-            host, port = broadcast_from_rank_zero(None)
-            store = dist.TCPStore(host, port, size, timeout=patience)
-    store.set(f"ready {rank}", "")
-    store.wait([f"ready {number}" for number in range(size)], patience)
-    backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=job.timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    return Communicator.joined(device, local, job.timeout)
+    is_cuda = job.worker_spec.device == "cuda"
+    device = get_device() if is_cuda else torch.device("cpu")
+    if not cluster.is_private:
+        return Communicator.joined(device, None, job.timeout)
+    rank = ray.train.get_context().get_world_rank()
+    world_size = len(attempt.workers)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))  # DeepSpeed reads them
+    folder = Path(cluster.scratch, attempt.id)
+    folder.mkdir(exist_ok=True)
+    dist.init_process_group(
+        "nccl" if is_cuda else "gloo",
+        store=dist.FileStore(str(folder / "store"), world_size),
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=job.timeout),
+    )
+    return Communicator.joined(device, folder, job.timeout)
 
 
-def _absent(attempt: str, rank: int, size: int) -> list[int]:
-    """All who were waiting give up together, and answer a roll call. Those who held them up do not."""
-    keys = [f"distgrow {attempt} {number}" for number in range(size)]
-    internal_kv._internal_kv_put(keys[rank], b"")
-    time.sleep(_ROLL_CALL)
-    return [number for number, key in enumerate(keys) if not internal_kv._internal_kv_exists(key)]
+def _is_lost_peer(error: Exception) -> bool:
+    if not isinstance(error, RuntimeError | ray.exceptions.RayError):
+        return False
+    text = str(error).lower()
+    return any(sign in text for sign in _SIGNS_OF_A_LOST_PEER)
+
+
+def _roll_call(monitor: ActorHandle, attempt: Attempt, rank: int) -> list[str]:
+    """The workers that hold up the others. All who were waiting give up together and answer; these do not."""
+    ray.get(monitor.answer_roll_call.remote(attempt.id, rank))
+    time.sleep(_ROLL_CALL_SECONDS)
+    present = ray.get(monitor.attempt.remote()).present
+    return [name for other, name in enumerate(attempt.workers) if other not in present]
+
+
+def _stalled(absent: list[str], error: Exception, timeout: float) -> Stalled:
+    names = " and ".join(absent)
+    if "timed out" in str(error).lower():
+        return Stalled(f"{names} gave no answer for {timeout:g} s.")
+    return Stalled(f"{names} died.")

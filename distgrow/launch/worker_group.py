@@ -1,11 +1,11 @@
-"""Run a function of (run, team) on workers: in this process, on a private Ray cluster, or on the user's."""
+"""Call a function on a run's workers: in this process, on a private Ray cluster, or on the user's."""
 
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -16,77 +16,131 @@ from distgrow.launch import driver_calls
 from distgrow.launch.driver_client import cluster_address, ray_driver
 from distgrow.launch.job import Job, Workers, WorkerSpec, worker_range
 from distgrow.retrieval.run import Run
-from distgrow.training.context import WorkerContext
+from distgrow.training.context import WorkerContext, do_nothing
+
+Result = TypeVar("Result")
+
+# By default. A few threads are faster than as many processes.
+_CORES_PER_CPU_WORKER = 4
+_MOST_CPU_WORKERS = 8
 
 
 def local_worker_spec(workers: Workers, device: str, long_job: bool = False) -> WorkerSpec:
-    """What this machine gives. A range gets as many workers as there are GPUs or cores for."""
-    asked, cores = worker_range(workers), torch.get_num_threads()
-    gpus, least = torch.cuda.device_count() if device != "cpu" else 0, asked[0] if asked else 1
-    if (gpus or device == "cuda") and least > gpus:
+    """The workers that this machine gives. A range gets as many as there are GPUs or cores for."""
+    cores = torch.get_num_threads()
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    asked = worker_range(workers)
+    if asked is None:
+        count = _default_workers(cores, gpus, long_job)
+    else:
+        least, most = asked
+        count = max(least, min(most, gpus or cores))
+    on_gpus = gpus > 0 or device == "cuda"
+    if on_gpus and count > gpus:
         raise UserError(
-            f"{least} GPU workers were asked for, but this machine has {gpus} GPUs. "
+            f"{count} GPU workers were asked for, but this machine has {gpus} GPUs. "
             "Ask for fewer, or use --set train.device=cpu."
         )
-    # A few threads beat as many processes, and only a long job repays Ray's start-up.
-    usual = gpus or (min(max(1, cores // 4), 8) if long_job else 1)
-    count = max(least, min(asked[1], gpus or cores)) if asked else usual
-    return WorkerSpec(count, count, "cuda" if gpus else "cpu", max(1, cores // count), host_bytes() / count)
-
-
-def alone(device: str) -> Communicator:
-    return (
-        Communicator(torch.device("cuda", torch.cuda.current_device()))
-        if device == "cuda"
-        else Communicator()
+    return WorkerSpec(
+        least=count,
+        most=count,
+        device="cuda" if on_gpus else "cpu",
+        threads=max(1, cores // count),
+        host_bytes=host_bytes() / count,
     )
 
 
+def _default_workers(cores: int, gpus: int, long_job: bool) -> int:
+    if gpus:
+        return gpus
+    if not long_job:  # it would not repay Ray's start-up
+        return 1
+    return max(1, min(cores // _CORES_PER_CPU_WORKER, _MOST_CPU_WORKERS))
+
+
+def alone(device: str) -> Communicator:
+    """The communicator of a single worker in this process."""
+    if device == "cuda":
+        return Communicator(torch.device("cuda", torch.cuda.current_device()))
+    return Communicator()
+
+
 class DriverProtocol(Protocol):
+    """A way to call `function(cluster, *arguments)` in a process that is connected to Ray."""
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
+    """The workers of a run. They are started anew for each call."""
+
     run: Run
     worker_spec: WorkerSpec
-    driver: DriverProtocol | None  # a single local worker is this process
+    driver: DriverProtocol | None  # None if the only worker is this process
+    context: WorkerContext = field(default_factory=WorkerContext)  # of this process, if it is the worker
 
-    context: WorkerContext = field(default_factory=WorkerContext)  # of a worker that is this process
-
-    def __call__(self, function: Callable[..., Any], timeout: float = 1800, **arguments: Any) -> Any:
-        """Call `function(run, comm, **arguments)` on every worker, and return the first one's result."""
+    def __call__(self, function: Callable[..., Result], timeout: float = 1800, **arguments: Any) -> Result:
+        """Call `function(run, comm, **arguments)` on every worker, and return the result of rank 0."""
         return self.train(partial(_without_context, partial(function, **arguments)), timeout)
 
-    def train(self, function: Callable[[Run, Communicator, WorkerContext], Any], timeout: float) -> Any:
-        """As a plain call, for a function that reports metrics and can be told to stop."""
+    def train(
+        self,
+        function: Callable[[Run, Communicator, WorkerContext], Result],
+        timeout: float,
+        restarts: int = 0,
+    ) -> Result:
+        """Call `function(run, comm, context)` on every worker, and return the result of rank 0.
+
+        A worker waits `timeout` seconds for another. After a failure, Ray Train calls the function again
+        on new workers, up to `restarts` times.
+        """
         run = self.run
         if self.driver is None:
             return function(run, alone(self.worker_spec.device), self.context)
-        job = Job(pickle.dumps(function), run.path, run.shared, run.token, self.worker_spec, timeout)
+        job = Job(
+            function=pickle.dumps(function),
+            run=run.path,
+            shared=run.shared,
+            token=run.token,
+            worker_spec=self.worker_spec,
+            timeout=timeout,
+            restarts=restarts,
+        )
         return self.driver.call(driver_calls.fit, job)
 
 
 def _without_context(
-    function: Callable[..., Any], run: Run, comm: Communicator, context: WorkerContext
-) -> Any:
+    function: Callable[..., Result], run: Run, comm: Communicator, context: WorkerContext
+) -> Result:
     return function(run, comm)
 
 
 @contextlib.contextmanager
 def worker_group(
-    run: Run, workers: Workers, device: str, address: str | None, long_job: bool = False
+    run: Run,
+    workers: Workers,
+    device: str,
+    address: str | None,
+    long_job: bool = False,
+    needs_process_group: bool = False,
+    on_idle: Callable[[], None] = do_nothing,
 ) -> Iterator[WorkerGroup]:
-    """Start what the workers need. A private cluster comes up while the block goes on."""
-    if (address := cluster_address(address)) is not None:
-        with ray_driver(address, run.log) as driver:
-            yield WorkerGroup(
-                run, driver.call(driver_calls.cluster_worker_spec, worker_range(workers), device), driver
-            )
-    elif (worker_spec := local_worker_spec(workers, device, long_job)).most == 1:
-        yield WorkerGroup(run, worker_spec, None)
-    else:
-        with ray_driver(
-            None, run.log, worker_spec.most, worker_spec.most * (worker_spec.device == "cuda")
-        ) as driver:
-            yield WorkerGroup(run, worker_spec, driver)
+    """Start what the workers need. A private cluster comes up while the block goes on.
+
+    A single local worker is this process, unless it `needs_process_group`, which is global to a process.
+    `on_idle` is called on this thread now and then while the workers train.
+    """
+    address = cluster_address(address)
+    if address is not None:
+        with ray_driver(address, run.log, on_idle=on_idle) as driver:
+            spec = driver.call(driver_calls.cluster_worker_spec, worker_range(workers), device)
+            yield WorkerGroup(run, spec, driver)
+        return
+    spec = local_worker_spec(workers, device, long_job)
+    if spec.most == 1 and not needs_process_group:
+        yield WorkerGroup(run, spec, None, WorkerContext(on_idle=on_idle))
+        return
+    gpus = spec.most if spec.device == "cuda" else 0
+    with ray_driver(None, run.log, cpus=spec.most, gpus=gpus, on_idle=on_idle) as driver:
+        yield WorkerGroup(run, spec, driver)

@@ -12,13 +12,10 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 COPY = "import sys; from distgrow.storage.files import *; copy(*map(locate, sys.argv[1:]))"
 STEPS = 240
 LONG = [
-    f"--set={pair}"
-    for pair in (
-        f"train.max_steps={STEPS}",
-        "train.epochs=99",
-        "train.patience=0",
-        "train.checkpoint_seconds=0",
-    )
+    f"--set=train.max_steps={STEPS}",
+    "--set=train.epochs=99",
+    "--set=train.patience=0",
+    "--set=train.checkpoint_seconds=0",
 ]
 
 
@@ -45,4 +42,6 @@ def weights(path):
 
 
 def events(path, kind):
-    return [event for event in Run(path).event_log.read()[0] if event["event"] == kind]
+    """The events of one kind in a run's log."""
+    logged, _ = Run(path).event_log.read()
+    return [event for event in logged if event["event"] == kind]

@@ -7,11 +7,14 @@ import signal
 import subprocess
 import time
 
+import pytest
 import torch
 
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
 from tests.launch.commands import DISTGROW, LONG, ONE_THREAD, STEPS, events, weights
+
+pytestmark = pytest.mark.slow
 
 
 def start(*arguments):
@@ -21,59 +24,98 @@ def start(*arguments):
     )
 
 
-def during_a_checkpoint(run, process):
-    """Spin until a new one has files and is not yet committed."""
+def wait_for_start(run, process, number, wait_for):
+    """Wait until workers have started on the run `number` times, and return their process ids."""
+    wait_for(lambda: len(events(run, "start")) >= number or process.poll() is not None)
+    assert process.poll() is None, process.stderr.read()
+    return events(run, "start")[-1]["pids"]
+
+
+def wait_for_half_a_checkpoint(run, process):
+    """Spin until a new checkpoint has a folder and is not yet committed."""
     known = set(run.glob("checkpoints/step-*"))
     while process.poll() is None:
-        if any(not (new / "state.json").exists() for new in set(run.glob("checkpoints/step-*")) - known):
+        new = set(run.glob("checkpoints/step-*")) - known
+        if any(not (folder / "state.json").exists() for folder in new):
             return
     raise AssertionError(process.stderr.read())
 
 
 def test_workers_that_are_killed_stalled_or_told_to_end_are_replaced(shop, unbroken, tmp_path, wait_for):
-    run, rng = tmp_path / "run", random.Random(0)
+    run = tmp_path / "run"
+    rng = random.Random(0)
+    faults = [
+        (1, signal.SIGKILL, 0, "died"),
+        (0, signal.SIGSTOP, rng.uniform(0, 0.2), "gave no answer for 10 s"),
+        (1, signal.SIGTERM, rng.uniform(0, 0.2), "was told to end"),
+    ]
     process = start(shop, "--out", run, "--workers=2", "--set=train.timeout=10")
-    for attempt, blow in enumerate([signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], 1):
-        wait_for(lambda n=attempt: len(events(run, "start")) >= n or process.poll() is not None)
-        during_a_checkpoint(run, process)
-        time.sleep(0 if blow == signal.SIGKILL else rng.uniform(0, 0.2))
-        os.kill(events(run, "start")[-1]["pids"][attempt % 2], blow)
-    error = process.communicate(timeout=180)[1]
-    assert process.returncode == 0 and "Traceback" not in error, error
-    stalled = f"Worker 0 (process {events(run, 'start')[1]['pids'][0]} on 127.0.0.1) gave no answer for 10 s"
-    assert "Worker 1" in error and stalled in error and "told to end" in error
+    warnings = []
+    for attempt, (rank, signal_number, pause, verdict) in enumerate(faults, 1):
+        pids = wait_for_start(run, process, attempt, wait_for)
+        wait_for_half_a_checkpoint(run, process)
+        time.sleep(pause)
+        os.kill(pids[rank], signal_number)
+        warnings.append(f"Worker {rank} (process {pids[rank]} on 127.0.0.1) {verdict}")
+    _, error = process.communicate(timeout=180)
+    assert process.returncode == 0, error
+    assert "Traceback" not in error, error
+    assert all(warning in error for warning in warnings), error
+    assert error.count("Starting the workers again") == len(faults)
     torch.testing.assert_close(weights(run), weights(unbroken), atol=0, rtol=0)
 
 
+def test_a_stalled_worker_is_named_in_the_error_when_no_restart_is_left(shop, tmp_path, wait_for):
+    run = tmp_path / "run"
+    process = start(shop, "--out", run, "--workers=2", "--set=train.timeout=10", "--set=train.restarts=0")
+    pids = wait_for_start(run, process, 1, wait_for)
+    wait_for_half_a_checkpoint(run, process)
+    os.kill(pids[1], signal.SIGSTOP)
+    _, error = process.communicate(timeout=180)
+    assert process.returncode == 1, error
+    assert f"Worker 1 (process {pids[1]} on 127.0.0.1) gave no answer for 10 s" in error.splitlines()[-1]
+    assert "Traceback" not in error
+    assert len(events(run, "start")) == 1
+
+
 def test_a_command_that_is_killed_at_any_moment_resumes_to_the_same_weights(shop, tmp_path, wait_for):
-    run, rng, whole = tmp_path / "run", random.Random(0), start(shop, "--out", tmp_path / "whole")
-    for blow, pause in [(signal.SIGKILL, 0), (signal.SIGKILL, rng.uniform(0, 0.2)), (signal.SIGTERM, 0.05)]:
+    run = tmp_path / "run"
+    unbroken = start(shop, "--out", tmp_path / "unbroken")
+    faults = [(signal.SIGKILL, 0), (signal.SIGKILL, random.Random(0).uniform(0, 0.2)), (signal.SIGTERM, 0.05)]
+    for attempt, (signal_number, pause) in enumerate(faults, 1):
         process = start(shop, "--out", run)
-        wait_for(lambda begun=len(events(run, "start")): len(events(run, "start")) > begun)  # noqa: B008
-        during_a_checkpoint(run, process)
+        wait_for_start(run, process, attempt, wait_for)
+        wait_for_half_a_checkpoint(run, process)
         time.sleep(pause)
-        process.send_signal(blow)
-        error = process.communicate()[1]
-    assert process.returncode == 130 and f"Stopped at step {read_state(Run(run)).step}." in error
-    assert [each.communicate() and each.returncode for each in (start(shop, "--out", run), whole)] == [0, 0]
-    torch.testing.assert_close(weights(run), weights(tmp_path / "whole"), atol=0, rtol=0)
+        process.send_signal(signal_number)
+        _, error = process.communicate()
+    assert process.returncode == 130
+    assert f"Stopped at step {read_state(Run(run)).step}." in error
+    for process in (start(shop, "--out", run), unbroken):
+        _, error = process.communicate()
+        assert process.returncode == 0, error
+    torch.testing.assert_close(weights(run), weights(tmp_path / "unbroken"), atol=0, rtol=0)
 
 
 def test_a_full_disk_costs_no_checkpoint(isolated, trained, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    after = tmp_path / "after"
+    step = read_state(Run(trained)).step
+    assert step != STEPS
     train = shlex.join([*DISTGROW, "train", f"{disk}/run/data", f"--out={disk}/run", *LONG])
     script = f"""
         mount -t tmpfs -o size=20m small {disk} && cp -r {trained} {disk}/run
         cat /dev/zero > {disk}/filler; truncate -s -300K {disk}/filler
         {train} --set=train.max_steps=9999; echo "status $?"
-        cp -r {disk}/run {tmp_path}/after
+        cp -r {disk}/run {after}
     """
     command = [*isolated, "unshare", "--mount", "sh", "-c", script]
-    done, step = subprocess.run(command, capture_output=True, text=True), read_state(Run(trained)).step
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "status 2\n"
+    assert "Traceback" not in done.stderr
     message = done.stderr.splitlines()[-1]
-    assert done.stdout == "status 2\n" and "Traceback" not in done.stderr and step != STEPS
-    assert "No space left" in message and f"checkpoint of step {step} is unharmed" in message
-    assert len(list(tmp_path.glob("after/checkpoints/step-*"))) == len(
-        list(trained.glob("checkpoints/step-*"))
-    )
-    torch.testing.assert_close(weights(tmp_path / "after"), weights(trained), atol=0, rtol=0)
+    assert "No space left" in message
+    assert f"checkpoint of step {step} is unharmed" in message
+    assert len(list(after.glob("checkpoints/step-*"))) == len(list(trained.glob("checkpoints/step-*")))
+    torch.testing.assert_close(weights(after), weights(trained), atol=0, rtol=0)

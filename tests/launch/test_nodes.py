@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -12,6 +13,8 @@ from cluster.local_nodes import HEAD, RAY, local_nodes
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
 from tests.launch.commands import DISTGROW, LONG, STEPS, events, weights
+
+pytestmark = pytest.mark.slow
 
 # A dead node is noticed in seconds, not in a minute.
 QUICK = {
@@ -31,8 +34,10 @@ def nodes(isolated):
 
 
 def finish(process, status=0):
+    """The stdout and stderr of a process that must end with this status, and with no traceback."""
     out, error = process.communicate(timeout=300)
-    assert process.returncode == status and "Traceback" not in out + error, out + error
+    assert process.returncode == status, out + error
+    assert "Traceback" not in out + error, out + error
     return out, error
 
 
@@ -45,18 +50,18 @@ def finish(process, status=0):
     ],
 )
 def test_a_job_that_can_never_start_is_refused(nodes, shop, tmp_path, options, message):
-    _, error = finish(nodes.start(*DISTGROW, "train", shop, "--out", tmp_path / "run", *options, **PIPES), 2)
-    assert message in error.splitlines()[-1] and not Run(tmp_path / "run").manifest.exists()
+    job = nodes.start(*DISTGROW, "train", shop, "--out", tmp_path / "run", *options, **PIPES)
+    _, error = finish(job, status=2)
+    assert message in error.splitlines()[-1]
+    assert not Run(tmp_path / "run").manifest.exists()
 
 
 def test_a_failed_command_fails_its_job(nodes, tmp_path):
-    out, _ = finish(
-        nodes.start(
-            RAY, "job", "submit", DASHBOARD, "--", *DISTGROW, "train", "none.csv", "--out", tmp_path, **PIPES
-        ),
-        1,
-    )
-    assert "No file was found at none.csv" in out and "failed" in out
+    command = [*DISTGROW, "train", "none.csv", "--out", tmp_path]
+    job = nodes.start(RAY, "job", "submit", DASHBOARD, "--", *command, **PIPES)
+    out, _ = finish(job, status=1)
+    assert "No file was found at none.csv" in out
+    assert "failed" in out
 
 
 def test_a_submitted_job_outlives_a_node_and_gives_the_single_node_result(
@@ -69,11 +74,11 @@ def test_a_submitted_job_outlives_a_node_and_gives_the_single_node_result(
     nodes.kill(1)
     nodes.add()
     out, _ = finish(job)
-    assert out.count("Training on 2 CPU workers") == 2 and "Starting the workers again" in out
-    assert [set(start["hosts"]) for start in events(run, "start")] == [
-        {HEAD, "10.77.0.2"},
-        {HEAD, "10.77.0.3"},
-    ]
+    assert out.count("Training on 2 CPU workers") == 2
+    assert re.search(r"Worker \d \(process \d+ on 10\.77\.0\.2\) died", out)
+    assert "Starting the workers again" in out
+    hosts = [set(start["hosts"]) for start in events(run, "start")]
+    assert hosts == [{HEAD, "10.77.0.2"}, {HEAD, "10.77.0.3"}]
     torch.testing.assert_close(weights(run), weights(unbroken), atol=0, rtol=0)
     sharded, _ = finish(nodes.start(*DISTGROW, "evaluate", run, "--json", "--address=auto", **PIPES))
     assert json.loads(sharded) == distgrow.evaluate(unbroken, workers=1)
@@ -88,7 +93,9 @@ def test_an_elastic_job_goes_on_with_the_nodes_that_are_left(nodes, shop, unbrok
     nodes.kill(2)
     finish(job)
     first, second = events(run, "start")
-    assert (first["workers"], second["workers"]) == (2, 1) and second["step"] > 30
-    found, wanted = read_state(Run(run)), read_state(Run(unbroken))
+    assert (first["workers"], second["workers"]) == (2, 1)
+    assert second["step"] > 30
+    found = read_state(Run(run))
+    wanted = read_state(Run(unbroken))
     assert (found.step, found.targets) == (STEPS, wanted.targets)
     assert found.best["ndcg@10"] == pytest.approx(wanted.best["ndcg@10"], rel=0.05)

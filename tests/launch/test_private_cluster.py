@@ -1,3 +1,6 @@
+"""The cluster that distgrow starts: what it contacts, what it imports, and how it ends."""
+
+import importlib
 import ipaddress
 import json
 import os
@@ -5,18 +8,23 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+import safetensors
 import torch
 
 import distgrow
+from distgrow.errors import WorkerError
+from distgrow.launch.worker_group import worker_group
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
+from tests.launch.commands import DISTGROW, events
 
-DISTGROW = [sys.executable, "-m", "distgrow"]
+pytestmark = pytest.mark.slow
+
 ADDRESS = re.compile(r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
 
 
@@ -28,17 +36,11 @@ def is_loopback(text):
 def test_the_demo_runs_on_two_workers_and_keeps_to_loopback(isolated, tmp_path):
     if not shutil.which("strace") and not os.environ.get("CI"):
         pytest.skip("needs strace")
-    trace, home = tmp_path / "trace", tmp_path / "home"
+    trace = tmp_path / "trace"
+    home = tmp_path / "home"
     home.mkdir()
-    strace = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-o",
-        trace,
-        "-e",
-        "trace=connect,bind,listen,sendto,sendmsg,sendmmsg",
-    ]
+    traced = "trace=connect,bind,listen,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", traced]
     # No compiler is to be had, and nothing may be written to the user's home.
     environment = os.environ | {
         "HOME": str(home),
@@ -50,7 +52,8 @@ def test_the_demo_runs_on_two_workers_and_keeps_to_loopback(isolated, tmp_path):
         [*isolated, *strace, *DISTGROW, "demo"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "Training on 2 CPU workers" in done.stderr and "recommended:" in done.stdout
+    assert "Training on 2 CPU workers" in done.stderr
+    assert "recommended:" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Next: distgrow")
     assert not re.search("deepspeed|ray", done.stdout + done.stderr, re.IGNORECASE)
     assert not list(home.glob("*ray*"))
@@ -58,61 +61,125 @@ def test_the_demo_runs_on_two_workers_and_keeps_to_loopback(isolated, tmp_path):
     assert report["ndcg@10"] > max(baseline["ndcg@10"] for baseline in report["baselines"].values())
 
     resolvers = re.findall(r"^nameserver\s+(\S+)", Path("/etc/resolv.conf").read_text(), re.MULTILINE)
-    calls = [(line, *found) for line in trace.read_text().splitlines() for found in ADDRESS.findall(line)]
-    bound = {host for line, _, host in calls if " bind(" in line}
-    tried = {(host, port) for line, port, host in calls if " bind(" not in line}
-    assert bound and all(map(is_loopback, bound))
-    assert tried and all(is_loopback(host) or (host in resolvers and port == "53") for host, port in tried)
+    bound = set()
+    tried = set()
+    for line in trace.read_text().splitlines():
+        for port, host in ADDRESS.findall(line):
+            if " bind(" in line:
+                bound.add(host)
+            else:
+                tried.add((host, port))
+    assert bound and tried
+    assert all(map(is_loopback, bound))
+    assert all(is_loopback(host) or (host in resolvers and port == "53") for host, port in tried)
 
 
 def start(isolated, shop, out, *more):
-    command = [
-        *isolated,
-        *DISTGROW,
-        "train",
-        shop,
-        "--out",
-        out,
-        "--workers",
-        "2",
-        "--set",
-        "train.device=cpu",
-        *more,
-    ]
+    options = ["--out", out, "--workers=2", "--set=train.device=cpu", *more]
+    command = [*isolated, *DISTGROW, "train", shop, *options]
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def survivors(family):
-    return [
-        process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    ]
+def survivors(processes):
+    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_process_and_resumes_on_other_workers(
-    isolated, shop, tmp_path, wait_for, blow
+    isolated, shop, tmp_path, wait_for, signal_number
 ):
     run = Run(tmp_path / "run")
-    process = start(isolated, shop, run.path, "--set", "train.epochs=9999", "--set", "train.patience=0")
+    process = start(isolated, shop, run.path, "--set=train.epochs=9999", "--set=train.patience=0")
     wait_for(lambda: read_state(run).step or process.poll() is not None)
-    family = psutil.Process(process.pid).children(recursive=True)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    assert len(descendants) > 4
     with pytest.raises(distgrow.UserError, match="Another distgrow is training"):
         distgrow.train(shop, run.path)
-    os.killpg(process.pid, blow)
-    error = process.communicate(timeout=60)[1]
-    if blow == signal.SIGINT:
-        assert process.returncode == 130 and "The same command resumes" in error and "Traceback" not in error
-        assert f"step {read_state(run).step:,}." in error and not survivors(family)
-    wait_for(lambda: not survivors(family), seconds=20)
+
+    os.killpg(process.pid, signal_number)
+    _, error = process.communicate(timeout=60)
+    if signal_number == signal.SIGINT:
+        assert process.returncode == 130
+        assert f"Stopped at step {read_state(run).step:,}. The same command resumes" in error
+        assert "Traceback" not in error
+        assert not survivors(descendants)
+    wait_for(lambda: not survivors(descendants), seconds=20)
+
     step = read_state(run).step
     distgrow.train(shop, run.path, {"train.max_steps": step + 5, "train.epochs": 9999}, workers=1)
-    assert len(family) > 4 and read_state(run).step == step + 5
+    assert read_state(run).step == step + 5
 
 
-def test_a_nan_loss_on_two_workers_ends_with_one_message(isolated, shop, tmp_path):
-    process = start(isolated, shop, tmp_path / "run", "--set", "train.lr=1e30")
-    error = process.communicate(timeout=120)[1]
-    assert process.returncode == 2 and "NaN" in error.splitlines()[-1] and "Traceback" not in error
+def test_a_nan_loss_on_two_workers_ends_with_one_message_and_no_restart(isolated, shop, tmp_path):
+    process = start(isolated, shop, tmp_path / "run", "--set=train.lr=1e30")
+    _, error = process.communicate(timeout=180)
+    assert process.returncode == 2
+    assert "NaN" in error.splitlines()[-1]
+    assert "Traceback" not in error
+    assert len(events(tmp_path / "run", "start")) == 1
+
+
+def fail_on_rank_1(run, comm, context, error, attempts):
+    """Rank 0 is left waiting in a collective."""
+    comm.barrier()
+    if comm.rank == 1:
+        with attempts.open("a") as file:
+            print(os.getpid(), file=file)
+        raise error
+    comm.barrier()
+
+
+def test_a_users_error_on_one_worker_is_not_retried_and_any_other_is(trained, tmp_path, caplog):
+    run = Run(shutil.copytree(trained, tmp_path / "run"))
+    mistakes = tmp_path / "mistakes"
+    bugs = tmp_path / "bugs"
+    with worker_group(run, 2, "cpu", None) as group:
+        with pytest.raises(distgrow.UserError, match=r"^No such column\.$"):
+            mistake = distgrow.UserError("No such column.")
+            group.train(partial(fail_on_rank_1, error=mistake, attempts=mistakes), timeout=600, restarts=1)
+        with pytest.raises(WorkerError) as raised:
+            bug = ValueError("Wrong shape.")
+            group.train(partial(fail_on_rank_1, error=bug, attempts=bugs), timeout=600, restarts=1)
+    assert len(mistakes.read_text().split()) == 1
+    first, second = bugs.read_text().split()
+    assert caplog.messages[:2] == [
+        f"Worker 1 (process {first} on 127.0.0.1) failed: Wrong shape.",
+        "Starting the workers again, from the last checkpoint.",
+    ]
+    assert f"Worker 1 (process {second} on 127.0.0.1) failed: Wrong shape." in str(raised.value)
+
+
+def files_of_modules(run, comm, names):
+    return [importlib.import_module(name).__file__ for name in names]
+
+
+def test_workers_import_the_users_modules_which_hide_no_installed_one(trained, tmp_path, monkeypatch):
+    run = Run(shutil.copytree(trained, tmp_path / "run"))
+    in_working_folder = tmp_path / "work" / "my_encoder.py"
+    on_path = tmp_path / "library" / "my_layers.py"
+    for module in (in_working_folder, on_path):
+        module.parent.mkdir()
+        module.touch()
+    (tmp_path / "work" / "safetensors.py").write_text("raise ImportError('not the installed one')")
+    monkeypatch.chdir(in_working_folder.parent)
+    monkeypatch.syspath_prepend(on_path.parent)
+    with worker_group(run, 1, "cpu", None, needs_process_group=True) as group:
+        found = group(files_of_modules, names=["my_encoder", "my_layers", "safetensors"])
+    assert found == [str(in_working_folder), str(on_path), safetensors.__file__]
+
+
+def test_one_worker_with_deepspeed_trains_under_ray_and_is_evaluated_in_process(shop, tmp_path):
+    run = Run(tmp_path / "run")
+    config = tmp_path / "deepspeed.json"
+    config.write_text(json.dumps({"zero_optimization": {"stage": 1}}))
+    settings = {"train.deepspeed": str(config), "train.max_steps": 20, "train.device": "cpu"}
+    distgrow.train(shop, run.path, settings, workers=1)
+    (started,) = events(run.path, "start")
+    assert started["workers"] == 1
+    assert started["pids"] != [os.getpid()]
+    run.log.unlink()
+    assert distgrow.evaluate(run.path)["hr@10"] > 0
+    assert not run.log.exists()  # Ray's driver would have made it again
 
 
 @pytest.mark.gpu

@@ -1,28 +1,27 @@
+"""Whole runs in this process: resuming, refusing, diverging and stopping early."""
+
 import json
 import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import safetensors.torch
 import torch
 
 import distgrow
 from distgrow.config import Settings
+from distgrow.distributed.communicator import Communicator
 from distgrow.errors import Interrupted
-from distgrow.retrieval import defaults
+from distgrow.retrieval import defaults, tasks
 from distgrow.retrieval.run import Run
 from distgrow.storage import tensors
 from distgrow.training import loop
 from distgrow.training.checkpoint import State, read_state
+from distgrow.training.context import WorkerContext
 from distgrow.training.schedule import Schedule
+from tests.launch.commands import events, weights
 
 SHORT = {"train.max_steps": 40, "train.device": "cpu"}
-
-
-def weights(path):
-    folder = max((path / "checkpoints").glob("step-*"))
-    return {file.name: safetensors.torch.load_file(file) for file in folder.glob("*.safetensors")}
 
 
 def contents(path):
@@ -33,23 +32,41 @@ def contents(path):
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(shop, tmp_path, monkeypatch, head):
     distgrow.train(shop, tmp_path / "whole", SHORT | head)
     advance = loop._Loop.advance
+
+    def request_stop_and_advance(self, steps):
+        self.run.stop_request.touch()
+        return advance(self, steps)
+
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 10"):
-        patch.setattr(
-            loop._Loop, "advance", lambda self, steps: self.run.stop_request.touch() or advance(self, steps)
-        )
+        patch.setattr(loop._Loop, "advance", request_stop_and_advance)
         distgrow.train(shop, tmp_path / "broken", SHORT | head)
     distgrow.train(shop, tmp_path / "broken", SHORT | head)
     torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
+def test_each_validation_is_reported_to_the_launcher_with_the_loss(shop, tmp_path):
+    distgrow.train(shop, tmp_path / "run", SHORT)
+    run = Run(tmp_path / "run")
+    run.settings = run.settings.updated({"train.max_steps": 50})
+    reports = []
+    context = WorkerContext(report=reports.append)
+    loop.train(run, Communicator(), tasks.task_of(run), context, extra_validations=[90])
+    assert [(report["step"], report["percent"]) for report in reports] == [(45, 90), (50, 100)]
+    assert reports[-1]["loss"] == events(run.path, "progress")[-1]["loss"]
+    assert reports[-1]["score"] == reports[-1]["ndcg@10"] == events(run.path, "validation")[-1]["score"]
+
+
 def test_held_out_events_change_nothing_that_is_learned(shop, tmp_path):
     log = pq.read_table(shop).to_pandas()
-    changed, held = log.copy(), log.groupby("user_id").tail(2).index
-    changed.loc[held, "item_id"] = log.loc[held, "item_id"].to_numpy()[::-1]
-    for name, events in (("one", log), ("other", changed)):
-        distgrow.train(events, tmp_path / name, SHORT | {"data.split": "leave-one-out"})
-    torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "other"), atol=0, rtol=0)
-    assert len({(tmp_path / name / "partition.safetensors").read_bytes() for name in ("one", "other")}) == 1
+    held_out = log.groupby("user_id").tail(2).index
+    changed = log.copy()
+    changed.loc[held_out, "item_id"] = log.loc[held_out, "item_id"].to_numpy()[::-1]
+    one = tmp_path / "one"
+    other = tmp_path / "other"
+    distgrow.train(log, one, SHORT | {"data.split": "leave-one-out"})
+    distgrow.train(changed, other, SHORT | {"data.split": "leave-one-out"})
+    torch.testing.assert_close(weights(one), weights(other), atol=0, rtol=0)
+    assert Run(one).tree_file.read_bytes() == Run(other).tree_file.read_bytes()
 
 
 @pytest.mark.parametrize("kind", ["pointwise", "pairwise", "hybrid", "adaptive"])
@@ -62,7 +79,8 @@ def test_the_ratio_head_learns(shop, tmp_path, kind, rank):
 
 
 def test_other_data_or_settings_are_refused_and_change_nothing(shop, trained):
-    before, same = contents(trained), {"train.epochs": 8, "data.keep_seen": False}
+    before = contents(trained)
+    same = {"train.epochs": 8, "data.keep_seen": False}
     with pytest.raises(distgrow.UserError, match=r"model\.dim is 64 there and 32 here"):
         distgrow.train(shop, trained, same | {"model.dim": 32})
     with pytest.raises(distgrow.UserError, match="other data"):
@@ -105,7 +123,8 @@ def test_a_run_works_after_it_is_moved_and_its_data_is_gone(shop, tmp_path):
     expected = distgrow.train(tmp_path / "data", tmp_path / "run", SHORT).recommend()
     shutil.rmtree(tmp_path / "data")
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    assert distgrow.load(moved).recommend() == expected and distgrow.evaluate(moved)["hr@10"] > 0
+    assert distgrow.load(moved).recommend() == expected
+    assert distgrow.evaluate(moved)["hr@10"] > 0
     assert b"train/loss" in next((moved / "tensorboard").iterdir()).read_bytes()
 
 
@@ -122,20 +141,23 @@ def test_a_newer_format_and_a_damaged_file_are_named(trained, tmp_path):
 
 def test_stale_validation_cools_the_rate_to_zero_and_keeps_the_best():
     schedule = Schedule(State(planned=10_000), patience=2)
-    for schedule.state.step, score in ((100, 0.28), (200, 0.3), (300, 0.2), (400, 0.25)):
+    for step, score in ((100, 0.28), (200, 0.3), (300, 0.2), (400, 0.25)):
         assert schedule.end == 10_000
+        schedule.state.step = step
         schedule.validated({"ndcg@10": score})
-    assert schedule.state.best_step == 200 and 400 < schedule.end < 500 and schedule.rate() == 1
+    assert schedule.state.best_step == 200
+    assert 400 < schedule.end < 500
+    assert schedule.rate() == 1
     schedule.state.step = schedule.end - 1
     assert 0 < schedule.rate() < 0.05
 
 
 def test_a_slow_climb_outlasts_one_lucky_score():
     schedule = Schedule(State(planned=10_000), patience=8)
-    for schedule.state.step in range(1, 40):
-        schedule.validated(
-            {"ndcg@10": 0.16 + 0.0003 * schedule.state.step + 0.005 * (schedule.state.step == 10)}
-        )
+    for step in range(1, 40):
+        luck = 0.005 if step == 10 else 0
+        schedule.state.step = step
+        schedule.validated({"ndcg@10": 0.16 + 0.0003 * step + luck})
     assert schedule.end == 10_000
 
 
