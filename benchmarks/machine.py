@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.pages import Results
 from benchmarks.timing import command, finish, matmul_flops, python, seconds_of
 from distgrow.distributed.communicator import Communicator
 from distgrow.launch.worker_group import worker_group
@@ -16,11 +17,12 @@ from distgrow.retrieval.run import Run
 from distgrow.training.step import precision_of
 
 
-def measure() -> dict[str, Any]:
+def measure() -> Results:
     cpu = torch.device("cpu")
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = models[0] if models else platform.machine()
     return {
-        "cpu": f"{torch.get_num_threads()} cores of {names[0] if names else platform.machine()}",
+        "cpu": f"{torch.get_num_threads()} cores of {processor}",
         "versions": {name: version(name) for name in ("torch", "ray", "deepspeed", "numba")},
         "matmul_flops": matmul_flops(cpu, precision_of("auto", cpu)),
         "fp32_matmul_flops": matmul_flops(cpu, torch.float32),

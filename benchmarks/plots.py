@@ -1,9 +1,10 @@
-"""The benchmark's two figures."""
+"""The two figures of docs/benchmarks.md."""
 
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
+
+from benchmarks.pages import Results
 
 _COLOURS = {
     "distgrow": "#0072b2",
@@ -14,14 +15,16 @@ _COLOURS = {
 }
 
 
-def accuracy(contests: dict[str, dict[str, Any]], path: Path) -> None:
+def accuracy(contests: dict[str, dict[str, Results]], path: Path) -> None:
+    """A panel for each of four data sets, with each contestant's learning curve."""
     figure = Figure(figsize=(10, 6.5), layout="constrained")
-    for axes, (task, contestants) in zip(figure.subplots(2, 2).flat, contests.items(), strict=True):
+    for axes, (data, contestants) in zip(figure.subplots(2, 2).flat, contests.items(), strict=True):
         for label, result in contestants.items():
-            seconds, ndcg = ([point[key] for point in result["curve"]] for key in ("seconds", "valid_ndcg"))
+            seconds = [point["seconds"] for point in result["curve"]]
+            ndcg = [point["valid_ndcg"] for point in result["curve"]]
             axes.plot(seconds, ndcg, marker=".", color=_COLOURS[label], label=label)
         axes.set(
-            title=task, xscale="log", xlabel="seconds from the command's start", ylabel="validation NDCG@10"
+            title=data, xscale="log", xlabel="seconds from the command's start", ylabel="validation NDCG@10"
         )
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.tick_params(which="minor", labelbottom=False)
@@ -29,14 +32,13 @@ def accuracy(contests: dict[str, dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def cost(costs: dict[int, dict[str, float]], path: Path) -> None:
+def cost(costs: dict[int, Results], path: Path) -> None:
+    """The time to train and to rank, against the catalog's size."""
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     panels = {"targets_per_second": "µs to train a target", "users_per_second": "µs for a user's top 10"}
-    for axes, (key, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        axes.plot(
-            list(costs), [1e6 / each[key] for each in costs.values()], marker="o", color=_COLOURS["distgrow"]
-        )
-        axes.set(
-            xscale="log", xlabel="items in the catalog", ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1])
-        )
+    for axes, (rate, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        microseconds = [1e6 / each[rate] for each in costs.values()]
+        axes.plot(list(costs), microseconds, marker="o", color=_COLOURS["distgrow"])
+        _, top = axes.get_ylim()
+        axes.set(xscale="log", xlabel="items in the catalog", ylabel=label, ylim=(0, 1.1 * top))
     figure.savefig(path, dpi=90)

@@ -1,64 +1,55 @@
-"""The project's goals, each as a figure worked out from the results."""
+"""What the project aims for, beside what was measured. The suites print this, and no page holds it."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from benchmarks.comparisons import sooner, sooner_on_gpu, useful_flops
 from benchmarks.pages import Results, table
 
 
 class Goal(NamedTuple):
+    """A measured figure, and the bound that it should reach."""
+
     what: str
     value: float
-    form: str
+    form: str  # the format of both numbers
     goal: float
     at_most: bool = False
 
     def row(self) -> tuple[str, ...]:
-        met = self.value <= self.goal if self.at_most else self.value >= self.goal
-        goal = ("≤ " if self.at_most else "≥ ") + self.form.format(self.goal)
-        return self.what, self.form.format(self.value), goal, "met" if met else "**missed**"
+        sign = "≤" if self.at_most else "≥"
+        is_met = self.value <= self.goal if self.at_most else self.value >= self.goal
+        verdict = "met" if is_met else "missed"
+        return self.what, self.form.format(self.value), f"{sign} {self.form.format(self.goal)}", verdict
 
 
 def goal_table(goals: Iterable[Goal]) -> str:
     return table(["Measure", "Result", "Goal", ""], (goal.row() for goal in goals))
 
 
-def best(result: Results) -> dict[str, float]:
-    return max(result["curve"], key=lambda point: point["valid_ndcg"])
+def _two_workers(results: Results) -> Iterator[Goal]:
+    beauty = results["beauty/two-workers"]
+    yield Goal("Beauty, two workers: test NDCG@10", beauty["test"]["network"]["ndcg@10"], "{:.4f}", 0.054)
+
+    brunch = results["brunch/two-workers"]
+    ndcg = brunch["test"]["network"]["ndcg@10"]
+    speed = brunch["targets_per_second"] / results["brunch/rectools-128"]["targets_per_second"]
+    outside_training = brunch["seconds"] - brunch["stages"]["training"]
+    overhead = outside_training / results["machine"]["bare_start_seconds"]
+    yield Goal("Brunch, small model, two workers: test NDCG@10", ndcg, "{:.4f}", 0.165)
+    yield Goal("Its targets/s, over RecTools SASRec's", speed, "{:.0f}x", 8)
+    yield Goal("Its peak memory", brunch["peak_pss_gib"], "{:.1f} GiB", 4, at_most=True)
+    yield Goal("Its time outside training, over a bare start-up", overhead, "{:.2f}x", 2, at_most=True)
+
+    rates = results["brunch/scaling"]
+    yield Goal("Two one-core workers, over one", rates["two"] / rates["one"], "{:.2f}x", 1.7)
+    yield Goal("The same, over two separate runs", rates["two"] / rates["independent"], "{:.0%}", 0.9)
 
 
-def sooner(ours: Results, peer: Results) -> float:
-    """When the peer's validation NDCG@10 peaks, over when distgrow's first equals that. Zero for never."""
-    peak = best(peer)
-    reached = (point["seconds"] for point in ours["curve"] if point["valid_ndcg"] >= peak["valid_ndcg"])
-    return peak["seconds"] / next(reached, math.inf)
-
-
-def useful_flops(results: Results) -> float:
-    return results["brunch/flops"]["per_target"] * results["brunch/distgrow"]["targets_per_second"]
-
-
-def goals(results: Results) -> Iterator[Goal]:
-    machine, two, serving = results["machine"], results["brunch/two-workers"], results["brunch/serving"]
-    rectools, scaling = results["brunch/rectools-128"], results["brunch/scaling"]
-
-    beauty = results["beauty/two-workers"]["test"]["network"]["ndcg@10"]
-    yield Goal("Beauty, leave-one-out, two workers: test NDCG@10", beauty, "{:.4f}", 0.054)
-    yield Goal(
-        "Brunch, one epoch, RecTools' size, two workers: test NDCG@10",
-        two["test"]["network"]["ndcg@10"],
-        "{:.4f}",
-        0.165,
-    )
-    speed = two["targets_per_second"] / rectools["targets_per_second"]
-    yield Goal("That run's targets/s over RecTools SASRec's (128 negatives)", speed, "{:.0f}x", 8)
-    yield Goal("That run's peak memory, all processes (PSS)", two["peak_pss_gib"], "{:.1f} GiB", 4, True)
-    overhead = (two["seconds"] - two["stages"]["training"]) / machine["bare_start_seconds"]
-    yield Goal("That run's time outside training, over a bare start-up", overhead, "{:.2f}x", 2, True)
-
+def _training(results: Results) -> Iterator[Goal]:
+    best_peer = results["brunch/best-peer"]["peer"]
     for task, peer, whose, goal in (
-        ("brunch", results["brunch/best-peer"]["peer"], "the best installed peer's 30-minute", 30),
+        ("brunch", best_peer, "the best installed peer's 30-minute", 30),
         ("brunch", "baseline", "the sampled softmax's best", 4),
         ("brunch", "baseline-wide", "the width-128 sampled softmax's best", 4),
         ("beauty", "rectools", "RecTools' best", 5),
@@ -68,22 +59,39 @@ def goals(results: Results) -> Iterator[Goal]:
     for rank, goal in (("rank 1", 5), ("rank r", 200)):
         for work, key in (("training", "targets_per_second"), ("ranking", "users_per_second")):
             ratio = results[f"catalogs/ratio, {rank}"][key] / results["catalogs/dense"][key]
-            yield Goal(f"`ratio` head at {rank} over the dense version, {work}", ratio, "{:,.1f}x", goal)
+            yield Goal(f"PreferGrow at {rank}, over the dense stand-in: {work}", ratio, "{:,.1f}x", goal)
+    share = useful_flops(results) / results["machine"]["matmul_flops"]
+    yield Goal("Useful FLOP/s on Brunch, over the bf16 matrix-multiply rate", share, "{:.0%}", 0.6)
 
-    for key, what in (
-        ("network", "Top-10 for all Brunch users over RecTools' users/s"),
-        ("python", "The same with the transition memory"),
-    ):
-        yield Goal(
-            what, serving[f"{key}_users_per_second"] / rectools["recommend_users_per_second"], "{:.0f}x", 50
-        )
-    single = serving["dense_pass_seconds"] / serving["single_seconds"]
-    yield Goal("One user's top-10, with the memory: sooner than one dense pass", single, "{:.1f}x", 10)
-    share = useful_flops(results) / machine["matmul_flops"]
-    yield Goal("Useful FLOP/s of a Brunch step over the bf16 matrix-multiply rate", share, "{:.0%}", 0.6)
-    yield Goal("Two one-core workers over one", scaling["two"] / scaling["one"], "{:.2f}x", 1.7)
+
+def _recommending(results: Results) -> Iterator[Goal]:
+    ours = results["brunch/serving"]
+    rectools = results["brunch/rectools-128"]["recommend_users_per_second"]
+    network = ours["network_users_per_second"] / rectools
+    whole = ours["python_users_per_second"] / rectools
+    single = ours["dense_pass_seconds"] / ours["single_seconds"]
+    yield Goal("The network's users/s on Brunch, over RecTools'", network, "{:.0f}x", 50)
+    yield Goal("The same with the transition memory", whole, "{:.0f}x", 50)
+    yield Goal("One user's top-10: sooner than scoring every item", single, "{:.1f}x", 10)
+
+
+def _gpu(figures: Results) -> Iterator[Goal]:
+    rates = figures["targets_per_second"]
+    yield Goal("Triton's kernels, over the roofline", figures["kernels"]["share"], "{:.0%}", 0.5)
     yield Goal(
-        "Or: over two independent runs together", scaling["two"] / scaling["independent"], "{:.0%}", 0.9
+        "A million items on a GPU, over a full softmax", rates["triton"] / rates["dense"], "{:.0f}x", 10
     )
-    start = machine["help_seconds"] / machine["pyarrow_seconds"]
-    yield Goal("`distgrow --help` over `import pyarrow`", start, "{:.2f}x", 1, True)
+    yield Goal(
+        "Brunch on a GPU: sooner than the sampled softmax", sooner_on_gpu(figures["race"]), "{:.1f}x", 2
+    )
+
+
+def goals(results: Results) -> Iterator[Goal]:
+    """Those of the main suite."""
+    yield from _two_workers(results)
+    yield from _training(results)
+    yield from _recommending(results)
+    start = results["machine"]["help_seconds"] / results["machine"]["pyarrow_seconds"]
+    yield Goal("`distgrow --help`, over `import pyarrow`", start, "{:.2f}x", 1, at_most=True)
+    if "gpu" in results:
+        yield from _gpu(results["gpu"])

@@ -57,19 +57,29 @@ def make_week_task(data: Path, work: Path) -> Path:
 
     `histories` holds all that came before each of them, under the event's own number as its user.
     """
-    folder, log = work / "brunch-week", pq.read_table(make_task("brunch", data, work) / "events.parquet")
-    users, rng = _codes(log["user_id"]), np.random.default_rng(SEED)
-    later = log["timestamp"].to_numpy() > np.datetime64(WEEK_BEFORE_THE_END)
-    starts, before = offsets_of(np.bincount(users))[:-1], np.bincount(users, ~later).astype(np.int64)
-    valid = np.sort(rng.choice((starts + before - 1)[before >= 2], EVALUATED_USERS, replace=False))
-    test = np.sort(rng.choice(np.flatnonzero(later), EVALUATED_USERS, replace=False))
-    first, later[valid] = starts[users[test]], True
-    parts = {"train": log.filter(~later), "valid": log.take(valid)}
-    for part, rows, numbers in (
-        ("histories", ranges(first, test - first), owners(test - first)),
-        ("test", test, np.arange(len(test))),
-    ):
-        parts[part] = pa.table({"user_id": numbers, "item_id": log["item_id"].take(rows)})
+    folder = work / "brunch-week"
+    log = pq.read_table(make_task("brunch", data, work) / "events.parquet")
+    users = _codes(log["user_id"])
+    starts = offsets_of(np.bincount(users))[:-1]
+    in_last_week = log["timestamp"].to_numpy() > np.datetime64(WEEK_BEFORE_THE_END)
+    earlier_events = np.bincount(users, ~in_last_week).astype(np.int64)  # of each user
+
+    rng = np.random.default_rng(SEED)
+    last_earlier = (starts + earlier_events - 1)[earlier_events >= 2]
+    valid = np.sort(rng.choice(last_earlier, EVALUATED_USERS, replace=False))
+    test = np.sort(rng.choice(np.flatnonzero(in_last_week), EVALUATED_USERS, replace=False))
+    in_training = ~in_last_week
+    in_training[valid] = False
+
+    history_starts = starts[users[test]]
+    history_lengths = test - history_starts
+    history_items = log["item_id"].take(ranges(history_starts, history_lengths))
+    parts = {
+        "train": log.filter(in_training),
+        "valid": log.take(valid),
+        "histories": pa.table({"user_id": owners(history_lengths), "item_id": history_items}),
+        "test": pa.table({"user_id": np.arange(len(test)), "item_id": log["item_id"].take(test)}),
+    }
     _write(folder, parts)
     return folder
 
@@ -88,6 +98,8 @@ def _codes(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _first_reads(log: pa.Table) -> pa.Table:
+    """Each user's first event of each item."""
     items = _codes(log["item_id"])
-    _, first = np.unique(_codes(log["user_id"]) * (items.max() + 1) + items, return_index=True)
+    pairs = _codes(log["user_id"]) * (items.max() + 1) + items
+    _, first = np.unique(pairs, return_index=True)
     return log.take(np.sort(first))

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import accuracy, catalogs, dense, gpu, sampled, targets
+from benchmarks import catalogs, dense, gpu, sampled
+from benchmarks.accuracy.jobs import VARIANTS, training_jobs
+from benchmarks.comparisons import sooner
 from benchmarks.timing import ROOT
 from distgrow.config import Settings
 from distgrow.data.histories import Histories
@@ -50,8 +52,8 @@ def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
         return {"curve": [{"seconds": seconds, "valid_ndcg": ndcg} for seconds, ndcg in points]}
 
     peer = result((10, 0.1), (60, 0.3), (90, 0.2))
-    assert targets.sooner(result((5, 0.29), (12, 0.3), (20, 0.4)), peer) == 5
-    assert targets.sooner(result((5, 0.29)), peer) == 0
+    assert sooner(result((5, 0.29), (12, 0.3), (20, 0.4)), peer) == 5
+    assert sooner(result((5, 0.29)), peer) == 0
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained):
@@ -67,10 +69,10 @@ def test_the_gpu_benchmark_needs_none_of_the_cluster_libraries():
 
 
 def test_every_accuracy_job_has_valid_settings_and_the_presets_rank_as_the_paper_does():
-    for name, job in accuracy.jobs().items():
+    for name, job in training_jobs().items():
         preset = read_settings(ROOT / "jobs" / f"{job.preset}.yaml") if job.preset else {}
         settings = Settings().updated(preset | job.settings)
-        if name.startswith(accuracy.VARIANTS):
+        if name.startswith(VARIANTS):
             fading = settings.fading
             assert (fading.kind, fading.rank, fading.ranking) == (name.split("/")[0], 1, "chain")
             assert settings.data.keep_seen and not settings.model.memory

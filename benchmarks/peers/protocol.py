@@ -66,8 +66,10 @@ def read_splits(task: Path) -> tuple[Split, Split]:
     """
 
     def split(earlier: str, part: str) -> Split:
-        (owners, items), (users, targets) = read_events(task, earlier), read_events(task, part)
-        starts, ends = (np.searchsorted(owners, users, side) for side in ("left", "right"))
+        owners, items = read_events(task, earlier)
+        users, targets = read_events(task, part)
+        starts = np.searchsorted(owners, users, "left")
+        ends = np.searchsorted(owners, users, "right")
         return Split([items[start:end].copy() for start, end in zip(starts, ends, strict=True)], targets)
 
     valid = split("train", "valid")
@@ -81,7 +83,8 @@ class Run:
     """One contestant's clock and record. `task`, `settings`, `seconds` and `result` are for it to read."""
 
     def __init__(self, args: argparse.Namespace, defaults: Settings) -> None:
-        if unknown := args.settings.keys() - defaults.keys():
+        unknown = args.settings.keys() - defaults.keys()
+        if unknown:
             raise SystemExit(f"unknown settings {sorted(unknown)}; the known ones are {sorted(defaults)}")
         self.task: Path = args.task
         self.settings: Settings = defaults | args.settings
@@ -90,7 +93,9 @@ class Run:
         # Counted from boot, because the wall time of a process's creation is only good to a second.
         self._origin = psutil.Process().create_time() - psutil.boot_time()
         self._paused_at: float | None = None
-        self._setup = self._deadline = self._next_point = 0.0
+        self._setup = 0.0
+        self._deadline = 0.0
+        self._next_point = 0.0
         self._targets = 0
         self._best_ndcg = -1.0
         self._points_since_best = 0
@@ -132,7 +137,8 @@ class Run:
 
     def start_training(self) -> None:
         """Mark the end of the setup. Call it just before the first step."""
-        self._setup = self.result["setup_seconds"] = self.seconds
+        self._setup = self.seconds
+        self.result["setup_seconds"] = self._setup
         start = self._setup if self._args.after_setup else 0.0
         self._deadline = start + self._args.seconds
         self._next_point = start + self._args.every
@@ -180,7 +186,8 @@ class Run:
             self.result["targets_per_second"] = self._targets / (self.seconds - self._setup)
             self._points_since_best += 1
             if ndcg > self._best_ndcg:
-                self._best_ndcg, self._points_since_best = ndcg, 0
+                self._best_ndcg = ndcg
+                self._points_since_best = 0
                 self.result["test_ndcg"], self.result["test_hr"] = test.score(recommend)
             self._write(finished=False)
             print(json.dumps(point), flush=True)
@@ -199,7 +206,8 @@ class Run:
             time.sleep(MEMORY_POLL_SECONDS)
 
     def _sample_memory(self) -> None:
-        me, total = psutil.Process(), 0
+        me = psutil.Process()
+        total = 0
         for process in [me, *me.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss

@@ -1,5 +1,6 @@
 """Exact top-10 from a sequence model's embeddings: a cheap stand-in for a peer's recommend call."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -41,7 +42,7 @@ def top_items(
     encode: Callable[[list[np.ndarray]], torch.Tensor],
 ) -> np.ndarray:
     """Rank unseen items by dot product. `encode` turns histories of table rows into query vectors."""
-    blocks = max(K, -(-len(table) // BLOCK))
+    blocks = max(K, math.ceil(len(table) / BLOCK))
     buffer = np.full((USERS_PER_BATCH, blocks * BLOCK), -np.inf, np.float32)
     top = []
     for start in range(0, len(histories), USERS_PER_BATCH):

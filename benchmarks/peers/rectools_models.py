@@ -34,7 +34,7 @@ MODELS = {
 
 
 class Clock(ClockHooks, lightning.Callback):
-    pass
+    """The Lightning callback that reports each step to the contest's clock."""
 
 
 class FusedAdamModule(TransformerLightningModule):
@@ -52,6 +52,8 @@ def make_dataset(users: np.ndarray, items: np.ndarray) -> Dataset:
 
 
 class Contestant:
+    """One of RecTools' models, trained and scored by the rules of `protocol`."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         settings = run.settings

@@ -10,12 +10,10 @@ from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
 if __name__ == "__main__":
-    model, began = SASRecModel(), time.perf_counter()
-    log = (
-        pd.read_parquet(sys.argv[1])
-        .rename(columns={"timestamp": Columns.Datetime})
-        .assign(**{Columns.Weight: 1.0})
-    )
-    dataset, constructed = Dataset.construct(log), time.perf_counter() - began
+    model = SASRecModel()
+    began = time.perf_counter()
+    log = pd.read_parquet(sys.argv[1]).rename(columns={"timestamp": Columns.Datetime})
+    dataset = Dataset.construct(log.assign(**{Columns.Weight: 1.0}))
+    constructed = time.perf_counter()
     model.data_preparator.process_dataset_train(dataset)
-    print(json.dumps({"dataset": constructed, "whole": time.perf_counter() - began}))
+    print(json.dumps({"dataset": constructed - began, "whole": time.perf_counter() - began}))

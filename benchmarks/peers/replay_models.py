@@ -38,7 +38,7 @@ RECOMMEND_BATCH = 500  # Each batch copies the item table, so small batches are 
 
 
 class Clock(ClockHooks, lightning.Callback):
-    pass
+    """The Lightning callback that reports each step to the contest's clock."""
 
 
 class Adam(BaseOptimizerFactory):
@@ -54,13 +54,16 @@ class Adam(BaseOptimizerFactory):
 
 
 class Contestant:
+    """RePlay's SASRec, trained and scored by the rules of `protocol`."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         settings = run.settings
         users, items = read_events(run.task, "train")
         rows = training_windows(users, settings)
         ids, codes = np.unique(items[rows[rows >= 0]], return_inverse=True)
-        self.catalog, self.padding = Catalog(ids), len(ids)
+        self.catalog = Catalog(ids)
+        self.padding = len(ids)
         self.windows = torch.full(rows.shape, self.padding)
         self.windows[torch.from_numpy(rows >= 0)] = torch.from_numpy(codes)
 

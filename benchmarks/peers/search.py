@@ -18,12 +18,12 @@ MODULES = {"rectools": "rectools_models", "replay": "replay_models"}
 
 @dataclass(frozen=True)
 class Budget:
-    """Seconds of training for a trial; and the long run's clock, spacing of points and patience."""
+    """The time that a contestant gets on a task, in seconds."""
 
-    trial: float
-    run: float
-    every: float
-    patience: int | None = None
+    trial: float  # of training, for each candidate
+    run: float  # on the clock of the long run
+    every: float  # between its validations
+    patience: int | None = None  # validations without gain that end it
 
 
 BUDGETS = {

@@ -24,7 +24,9 @@ COMMON_DEFAULTS: Settings = {
     "windows": False,  # Train on all of a long history, not only on its end.
     "reuse_memory": False,  # Keep freed memory in the process (glibc only).
 }
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def prepare_process(settings: Settings) -> None:
@@ -45,7 +47,7 @@ def training_windows(users: np.ndarray, settings: Settings) -> np.ndarray:
     history = settings["history"]
     starts = np.flatnonzero(np.r_[True, users[1:] != users[:-1]])
     ends = np.r_[starts[1:], len(users)]
-    counts = -(-(ends - starts - 1) // history)
+    counts = np.ceil((ends - starts - 1) / history).astype(np.int64)
     if not settings["windows"]:
         counts = counts.clip(max=1)
     owners = np.repeat(np.arange(len(starts)), counts)
@@ -72,7 +74,9 @@ class ClockHooks:
     """Lightning hooks that report to a `Run`. A mixin, since the peers' Callback classes are distinct."""
 
     def __init__(self, run: Run, recommend: Recommend, count_targets: Callable[[Any], int]) -> None:
-        self._run, self._recommend, self._count_targets = run, recommend, count_targets
+        self._run = run
+        self._recommend = recommend
+        self._count_targets = count_targets
 
     def __deepcopy__(self, memo: dict) -> "ClockHooks":
         # RecTools copies its trainer before fitting, and there must be only one clock.

@@ -24,6 +24,8 @@ from distgrow.training.context import WorkerContext
 
 @dataclass(frozen=True)
 class Fitted:
+    """A trained reranker or control, with its figures on the validation lists."""
+
     network: DCDRModel
     vocabulary: Vocabulary
     validation: dict[str, float]
@@ -36,14 +38,16 @@ class Fitted:
 
 
 def fit(lists: Lists, settings: Settings, kind=DCDRModel, watched=ordering.WATCHED) -> Fitted:
-    """Keeps the weights that the `watched` validation figure scores highest."""
+    """Train a model of the class `kind`, and keep the weights with the best `watched` validation figure."""
 
-    class Course(RerankTask):
+    class Task(RerankTask):
+        """The reranker's task, with another class of model."""
+
         def network(self, comm: Communicator) -> DCDRModel:
             return kind(self.settings, self.vocabulary.tree(len(self.training)), comm)
 
     training, held_out = lists.split(settings.rerank.split, settings.seed)
-    task = Course(
+    task = Task(
         filled(settings, choose(settings, training)),
         training,
         held_out,
@@ -52,7 +56,8 @@ def fit(lists: Lists, settings: Settings, kind=DCDRModel, watched=ordering.WATCH
         watched,
     )
     with tempfile.TemporaryDirectory() as folder:
-        run, network = Run(Path(folder)), task.network(Communicator())
+        run = Run(Path(folder))
+        network = task.network(Communicator())
         run.record(task.settings, "", RERANKER)
         state = loop.train(run, Communicator(), task, WorkerContext())
         checkpoint.load(run, [state["best_step"]], network)

@@ -10,18 +10,23 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-KINDS, FATIGUE, REPEAT = 3, 0.1, 2.0
+KINDS = 3
+POSITION_PENALTY = 0.1
+REPEAT_PENALTY = 2.0
 
 
 @dataclass(frozen=True)
 class World:
+    """A catalog, and the formula of its users' clicks."""
+
     items: int = 120
 
     def chances(self, shown: np.ndarray) -> np.ndarray:
-        """Of a click at each position of lists of items [..., length]."""
-        quality, kind = np.random.default_rng(0).normal(0, 0.8, self.items), shown % KINDS
-        repeats = np.diff(kind, prepend=-1) == 0
-        return 1 / (1 + np.exp(FATIGUE * np.arange(shown.shape[-1]) + REPEAT * repeats - quality[shown]))
+        """The chance of a click at each position, for lists of items [..., length]."""
+        quality = np.random.default_rng(0).normal(0, 0.8, self.items)
+        repeats_kind = np.diff(shown % KINDS, prepend=-1) == 0
+        penalty = POSITION_PENALTY * np.arange(shown.shape[-1]) + np.where(repeats_kind, REPEAT_PENALTY, 0)
+        return 1 / (1 + np.exp(penalty - quality[shown]))
 
     def utility(self, shown: np.ndarray) -> np.ndarray:
         """The expected DCG."""
@@ -34,7 +39,8 @@ class World:
 
     def by_quality(self, candidates: np.ndarray) -> np.ndarray:
         """The point-wise sort of one who knows each item's true quality."""
-        return np.take_along_axis(candidates, np.argsort(-self.chances(candidates[..., None])[..., 0]), 1)
+        chance_alone = self.chances(candidates[..., None])[..., 0]
+        return np.take_along_axis(candidates, np.argsort(-chance_alone), 1)
 
     def log(self, lists: int, length: int, size: int, seed: int) -> pa.Table:
         """Lists that show `length` of `size` candidates."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.pages import Results
 from benchmarks.rerank import controls
 from benchmarks.rerank.fitting import Fitted, fit
 from benchmarks.rerank.generated import World
@@ -17,75 +17,101 @@ from distgrow.rerank.lists import Lists
 from distgrow.rerank.model import DCDRModel
 
 Log = Callable[[], tuple[Lists, Lists]]  # to train on, and to test
-Changes = dict[str, Any]
-SHOWN_ITEMS, TEST_LISTS = 180_000, 1000  # of generated lists
-_ENUMERABLE = 8  # candidates
+Changes = dict[str, object]  # to the default settings
+SHOWN_ITEMS = 180_000  # in all generated training lists
+TEST_LISTS = 1000
+PRIORS = (1, 3, 10, 30, 100)  # that `controls.by_rate` tries
+_ENUMERABLE = 8  # the most candidates whose every order is tried
 
 
-def _fitted(lists: Lists, changes: Changes, kind: type[DCDRModel] | None) -> Fitted:
+def _fitted(lists: Lists, changes: Changes, control: type[DCDRModel] | None) -> Fitted:
     settings = Settings().updated(changes)
-    return fit(lists, settings, kind, controls.WATCHED) if kind else fit(lists, settings)
+    return fit(lists, settings, control, controls.WATCHED) if control else fit(lists, settings)
 
 
-def _searches(network: DCDRModel) -> dict[str, Any]:
+def _searches(network: DCDRModel) -> dict[str, Callable | None]:
+    """The ways to order lists with a trained model. None is the model's own."""
     if isinstance(network, controls.Prm):
         return {"own": None}
-    others = {"random": controls.random_swaps, "sort": controls.sort_by_own_logit}
-    return {"own": None} | {name: partial(search, network) for name, search in others.items()}
+    return {
+        "own": None,
+        "random": partial(controls.random_swaps, network),
+        "sort": partial(controls.sort_by_own_logit, network),
+    }
 
 
 def _ndcg(lists: Lists, order: np.ndarray) -> list[float]:
     return metrics.gains(lists, order)[metrics.HEADLINE].tolist()
 
 
-def unlearned(log: Log, changes: Changes) -> dict[str, Any]:
-    (lists, test), settings = log(), Settings().updated(changes)
+def unlearned(log: Log, changes: Changes) -> Results:
+    """The starting order, and the sort by each item's share of positives."""
+    lists, test = log()
+    settings = Settings().updated(changes)
     training, validation = lists.split(settings.rerank.split, settings.seed)
-    priors = (1, 3, 10, 30, 100)
-    prior = max(priors, key=lambda p: np.mean(_ndcg(validation, controls.by_rate(training, validation, p))))
-    orders = {"own": test.shown_rows, "rate": controls.by_rate(training, test, prior)}
-    values = {name: _ndcg(test, order) for name, order in orders.items()}
+
+    def validation_ndcg(prior: float) -> float:
+        return np.mean(_ndcg(validation, controls.by_rate(training, validation, prior)))
+
+    best_prior = max(PRIORS, key=validation_ndcg)
     return {
         "lists": [len(training), len(validation), len(test)],
         "groups": metrics.groups(test).tolist(),
-        **values,
+        "own": _ndcg(test, test.shown_rows),
+        "rate": _ndcg(test, controls.by_rate(training, test, best_prior)),
     }
 
 
-def trial(log: Log, changes: Changes, kind: type[DCDRModel]) -> dict[str, Any]:
-    return {"changes": changes, "validation": _fitted(log()[0], changes, kind).validation}
+def trial(log: Log, changes: Changes, control: type[DCDRModel]) -> Results:
+    lists, _ = log()
+    return {"changes": changes, "validation": _fitted(lists, changes, control).validation}
 
 
-def logged(log: Log, changes: Changes, kind: type[DCDRModel] | None = None) -> dict[str, Any]:
+def logged(log: Log, changes: Changes, control: type[DCDRModel] | None = None) -> Results:
+    """Each search's NDCG on every test list."""
     lists, test = log()
-    fitted = _fitted(lists, changes, kind)
-    values = {name: _ndcg(test, fitted.reorder(test, way)) for name, way in _searches(fitted.network).items()}
-    return {"changes": changes, "validation": fitted.validation, **values}
+    fitted = _fitted(lists, changes, control)
+    result = {"changes": changes, "validation": fitted.validation}
+    for name, search in _searches(fitted.network).items():
+        result[name] = _ndcg(test, fitted.reorder(test, search))
+    return result
 
 
-def generated(
-    length: int, size: int, changes: Changes, kind: type[DCDRModel] | None = None
-) -> dict[str, Any]:
-    """Each search's true utility, its utility by the evaluator, and its time."""
-    world, test = World(), Lists.of(World().log(TEST_LISTS, length, size, seed=1))
-    fitted = _fitted(Lists.of(world.log(SHOWN_ITEMS // length, length, size, seed=0)), changes, kind)
-    network, items = fitted.network, test.item.ids.to_numpy()[test.item.code]
-    candidates, searches = items.reshape(-1, size), _searches(network)
-    known = {
-        "start": world.utility(candidates[:, :length]),
-        "quality": world.utility(world.by_quality(candidates)[:, :length]),
+@torch.inference_mode()
+def _utility_by_evaluator(fitted: Fitted, lists: Lists, order: np.ndarray) -> float:
+    """The mean over the lists. `order` [lists, length] holds their rows."""
+    encoded = fitted.network.encode(fitted.inputs(lists).padded(np.arange(len(lists))))
+    arrangement = torch.from_numpy(order - lists.start[:, None])[:, None]
+    return fitted.network.evaluator.utility(encoded, arrangement).mean().item()
+
+
+def generated(length: int, size: int, changes: Changes, control: type[DCDRModel] | None = None) -> Results:
+    """Each search's true utility, utility by the evaluator and time, on lists that show `length` of `size`."""
+    world = World()
+    training = Lists.of(world.log(SHOWN_ITEMS // length, length, size, seed=0))
+    test = Lists.of(world.log(TEST_LISTS, length, size, seed=1))
+    fitted = _fitted(training, changes, control)
+    searches = _searches(fitted.network)
+
+    items = test.item.ids.to_numpy()[test.item.code]
+    candidates = items.reshape(-1, size)
+    result = {
+        "validation": fitted.validation,
+        "start": world.utility(candidates[:, :length]).tolist(),
+        "quality": world.utility(world.by_quality(candidates)[:, :length]).tolist(),
+        "believed": {},
+        "seconds": {},
     }
     if size <= _ENUMERABLE:
-        known["best"] = world.best(candidates, length)
-        searches |= {} if kind else {"exhaustive": partial(controls.exhaustive, network)}
-    result = {"validation": fitted.validation, "believed": {}, "seconds": {}}
+        result["best"] = world.best(candidates, length).tolist()
+        if control is None:
+            searches["exhaustive"] = partial(controls.exhaustive, fitted.network)
+
+    is_timed = length == size and fitted.network.settings.rerank.lessons > 0
     for name, search in searches.items():
         order = fitted.reorder(test, search).reshape(-1, length)
-        known[name] = world.utility(items[order])
-        with torch.inference_mode():
-            encoded = network.encode(fitted.inputs(test).padded(np.arange(len(test))))
-            arrangement = torch.from_numpy(order - test.start[:, None])[:, None]
-            result["believed"][name] = network.evaluator.utility(encoded, arrangement).mean().item()
-        if length == size and network.settings.rerank.lessons:
+        result[name] = world.utility(items[order]).tolist()
+        result["believed"][name] = _utility_by_evaluator(fitted, test, order)
+        if is_timed:
             result["seconds"][name] = seconds_of(partial(fitted.reorder, test, search), 1)
-    return result | {name: values.tolist() for name, values in known.items()}
+    return result

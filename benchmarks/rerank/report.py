@@ -8,6 +8,7 @@ from benchmarks.pages import Results, rewrite, table
 from distgrow.rerank.metrics import estimate
 
 SEEDS = (0, 1, 2)
+# A row's label, and the job and the search whose figures it shows.
 ON_LOGS = {
     "Starting order": ("start", "own"),
     "Sort by the item's share of positives": ("start", "rate"),
@@ -15,7 +16,7 @@ ON_LOGS = {
     "PRM, tuned": ("prm", "own"),
     "**DCDR, permutation level (default)**": ("dcdr", "own"),
     "DCDR, token level": ("token", "own"),
-    "DCDR, no lessons": ("untaught", "own"),
+    "DCDR, no distillation": ("untaught", "own"),
     "Random swaps, same evaluator": ("dcdr", "random"),
     "Sort by the evaluator's own logits": ("dcdr", "sort"),
 }
@@ -25,7 +26,7 @@ ON_GENERATED = {
     "Point-wise sort, learned": ("dcdr", "sort"),
     "PRM, untuned": ("prm", "own"),
     "**DCDR**": ("dcdr", "own"),
-    "DCDR, no lessons": ("untaught", "own"),
+    "DCDR, no distillation": ("untaught", "own"),
     "Random swaps, same evaluator": ("dcdr", "random"),
     "Exhaustive search, same evaluator": ("dcdr", "exhaustive"),
     "Best order": ("dcdr", "best"),
@@ -33,7 +34,8 @@ ON_GENERATED = {
 
 
 def _runs(results: Results, data: str, method: str) -> list[Results]:
-    return [results[key] for seed in SEEDS if (key := f"{data}/{method}/{seed}") in results]
+    names = [f"{data}/{method}/{seed}" for seed in SEEDS]
+    return [results[name] for name in names if name in results]
 
 
 def _values(results: Results, data: str, method: str, search: str) -> np.ndarray:
@@ -41,37 +43,41 @@ def _values(results: Results, data: str, method: str, search: str) -> np.ndarray
     return np.array([run[search] for run in _runs(results, data, method) if search in run])
 
 
-def _cells(values: np.ndarray, groups: np.ndarray, form: str) -> list[str]:
-    """The mean over seeds with its interval over lists, and each seed's mean."""
-    mean, low, high = (format(x, form) for x in estimate(values.mean(0), groups).values())
-    return [f"{mean} ({low} to {high})", ", ".join(format(x, form) for x in values.mean(1))]
+def _with_interval(values: np.ndarray, groups: np.ndarray, form: str) -> str:
+    """The mean over seeds and lists, with its 95% interval over the groups of lists."""
+    mean, low, high = estimate(values.mean(0), groups).values()
+    return f"{mean:{form}} ({low:{form}} to {high:{form}})"
+
+
+def _each_seed(values: np.ndarray, form: str) -> str:
+    return ", ".join(format(mean, form) for mean in values.mean(1))
 
 
 def _logged(results: Results, data: str) -> str:
-    start, rows = results[f"{data}/start/0"], []
-    groups, peers = (
-        np.array(start["groups"]),
-        [_values(results, data, m, "own").mean(0) for m in ("start", "prm")],
-    )
-    for name, (method, search) in ON_LOGS.items():
+    start = results[f"{data}/start/0"]
+    groups = np.array(start["groups"])
+    rows = []
+    for label, (method, search) in ON_LOGS.items():
         values = _values(results, data, method, search)
-        against = [
-            _cells((values - peer) / peer.mean(), groups, "+.1%")[0] if (values.mean(0) != peer).any() else ""
-            for peer in peers
-        ]
-        rows.append([name, *_cells(values, groups, ".4f"), *against])
-    sizes = "{:,} lists to train on, {:,} to validate and {:,} to test".format(*start["lists"])
-    tuned = ", ".join(
-        f"`{k}={v}`"
-        for k, v in results[f"{data}/prm/0"]["changes"].items()
-        if k not in ("seed", "rerank.split")
-    )
-    ordered = sum(run["validation"]["order_matters"] for run in _runs(results, data, "dcdr"))
+        row = [label, _with_interval(values, groups, ".4f"), _each_seed(values, ".4f")]
+        for reference in ("start", "prm"):
+            if (method, search) == (reference, "own"):
+                row.append("")
+                continue
+            theirs = _values(results, data, reference, "own").mean(0)
+            row.append(_with_interval((values - theirs) / theirs.mean(), groups, "+.1%"))
+        rows.append(row)
     header = ["Method", "NDCG@3", "Each seed", "Against the start", "Against PRM"]
+
+    sizes = "{:,} lists to train on, {:,} to validate and {:,} to test".format(*start["lists"])
+    with_order = sum(run["validation"]["order_matters"] for run in _runs(results, data, "dcdr"))
+    changes = results[f"{data}/prm/0"]["changes"]
+    tuned = [f"`{key}={value}`" for key, value in changes.items() if key not in ("seed", "rerank.split")]
     return (
         f"{table(header, rows)}\n\n{sizes}, of which {len(groups):,} have a positive. "
-        f"Validation kept the order's part of the evaluator for {ordered:.0f} of {len(SEEDS)} seeds. "
-        f"PRM's best settings: {tuned or 'the defaults'}."
+        "Validation kept the evaluator's term for position and neighbours "
+        f"for {with_order:.0f} of {len(SEEDS)} seeds. "
+        f"PRM's best settings: {', '.join(tuned) or 'the defaults'}."
     )
 
 
@@ -83,17 +89,31 @@ def sogou(results: Results) -> str:
     return _logged(results, "sogou")
 
 
+def _gap_cells(values: np.ndarray, sort: np.ndarray, best: np.ndarray) -> list[str]:
+    """The share of the gap from `sort` [lists] to `best` [lists] that `values` [seeds, lists] close."""
+    gap = best - sort
+    gain = values - sort
+    share = gain.mean() / gap.mean()
+    # The delta method: both the gain and the gap are means over the same lists.
+    linearised = share + (gain - share * gap) / gap.mean()
+    return [_with_interval(linearised, np.arange(len(gap)), ".1%"), _each_seed(linearised, ".1%")]
+
+
 def _true_utility(results: Results, data: str) -> str:
-    sort, best, rows = *(_values(results, data, "dcdr", name) for name in ("quality", "best")), []
-    for name, (method, search) in ON_GENERATED.items():
-        if len(values := _values(results, data, method, search)):
-            rows.append([name, f"{values.mean():.4f}"])
-            if len(best):
-                gap, gain = (best - sort)[0], values - sort[0]
-                share = gain.mean() / gap.mean()
-                # The delta method: both the gain and the gap are means over the same lists.
-                rows[-1] += _cells(share + (gain - share * gap) / gap.mean(), np.arange(len(gap)), ".1%")
-    return table(["Method", "True utility", "Gap closed", "Each seed"][: len(rows[0])], rows)
+    known = results[f"{data}/dcdr/0"]
+    header = ["Method", "True utility"]
+    if "best" in known:
+        header += ["Gap closed", "Each seed"]
+    rows = []
+    for label, (method, search) in ON_GENERATED.items():
+        values = _values(results, data, method, search)
+        if len(values) == 0:
+            continue
+        row = [label, f"{values.mean():.4f}"]
+        if "best" in known:
+            row += _gap_cells(values, np.array(known["quality"]), np.array(known["best"]))
+        rows.append(row)
+    return table(header, rows)
 
 
 def generated(results: Results) -> str:
@@ -112,16 +132,13 @@ def long(results: Results) -> str:
 def speed(results: Results) -> str:
     rows = []
     for seed, run in zip(SEEDS, _runs(results, "generated", "dcdr"), strict=True):
-        believed, seconds = run["believed"], run["seconds"]
-        shares = believed["own"] / believed["exhaustive"], np.mean(run["own"]) / np.mean(run["exhaustive"])
-        times = [f"{seconds[name]:.2f} s" for name in ("own", "exhaustive")]
-        rows.append(
-            [seed, *(f"{x:.2%}" for x in shares), *times, f"1/{seconds['exhaustive'] / seconds['own']:.1f}"]
-        )
-    return table(
-        ["Seed", "Share of the evaluator's utility", "Of the true utility", "Beam", "Exhaustive", "Time"],
-        rows,
-    )
+        by_evaluator = run["believed"]["own"] / run["believed"]["exhaustive"]
+        true = np.mean(run["own"]) / np.mean(run["exhaustive"])
+        beam = run["seconds"]["own"]
+        exhaustive = run["seconds"]["exhaustive"]
+        times = [f"{beam:.2f} s", f"{exhaustive:.2f} s", f"{exhaustive / beam:.1f}x"]
+        rows.append([seed, f"{by_evaluator:.2%}", f"{true:.2%}", *times])
+    return table(["Seed", "Utility by the evaluator", "True utility", "Beam", "Exhaustive", "Speed-up"], rows)
 
 
 def write(results: Results, page: Path) -> None:

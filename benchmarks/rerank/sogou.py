@@ -7,7 +7,10 @@ from pyarrow import csv
 from distgrow.rerank.lists import Lists
 
 
+def _read(path: Path) -> Lists:
+    return Lists.of(csv.read_csv(path).rename_columns({"list_id": "list", "clicked": "feedback"}))
+
+
 def load(data: Path) -> tuple[Lists, Lists]:
-    tables = (csv.read_csv(data / "lists" / f"sogou-{part}.csv") for part in ("train", "test"))
-    training, test = (Lists.of(t.rename_columns({"list_id": "list", "clicked": "feedback"})) for t in tables)
-    return training, test
+    """The lists to train on, and those to test."""
+    return _read(data / "lists" / "sogou-train.csv"), _read(data / "lists" / "sogou-test.csv")
