@@ -76,9 +76,5 @@ def jobs(data: Path, work: Path) -> Iterator[Job]:
         yield from _jobs_on_log(name, data, work / RESULTS)
 
 
-def write(folder: Path) -> None:
-    report.write(read_results(folder), ROOT / "docs" / "rerank.md")
-
-
 if __name__ == "__main__":
-    run_suite("benchmarks.rerank", __doc__, RESULTS, jobs, write)
+    run_suite("benchmarks.rerank", __doc__, RESULTS, jobs, partial(report.write, docs=ROOT / "docs"))

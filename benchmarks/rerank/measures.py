@@ -86,7 +86,7 @@ def _utility_by_evaluator(fitted: Fitted, lists: Lists, order: np.ndarray) -> fl
 
 
 def generated(length: int, size: int, changes: Changes, control: type[DCDRModel] | None = None) -> Results:
-    """Each search's true utility, utility by the evaluator and time, on lists that show `length` of `size`."""
+    """Each search's time and utility, true and by the evaluator. A list shows `length` of `size` items."""
     world = World()
     training = Lists.of(world.log(SHOWN_ITEMS // length, length, size, seed=0))
     test = Lists.of(world.log(TEST_LISTS, length, size, seed=1))

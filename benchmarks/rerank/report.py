@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.pages import Results, rewrite, table
+from benchmarks.pages import Results, read_results, rewrite, table
 from distgrow.rerank.metrics import estimate
 
 SEEDS = (0, 1, 2)
@@ -141,5 +141,5 @@ def speed(results: Results) -> str:
     return table(["Seed", "Utility by the evaluator", "True utility", "Beam", "Exhaustive", "Speed-up"], rows)
 
 
-def write(results: Results, page: Path) -> None:
-    rewrite(page, results, movielens, sogou, generated, chosen, long, speed)
+def write(folder: Path, docs: Path) -> None:
+    rewrite(docs / "rerank.md", read_results(folder), movielens, sogou, generated, chosen, long, speed)
