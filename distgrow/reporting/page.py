@@ -1,121 +1,192 @@
-"""What the page says of each run. The template escapes all of it, and the page has no script."""
+"""The HTML report on one or more runs. The template escapes everything, and the page has no script."""
 
 import base64
 import io
+import math
+from dataclasses import dataclass
 from importlib.resources import files as package_files
-from typing import Any
 
 import jinja2
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from distgrow.data import recent
 from distgrow.data.arrays import containing, largest
 from distgrow.data.split import cases
-from distgrow.retrieval.recommender import Recommender
+from distgrow.distributed.communicator import Communicator
+from distgrow.retrieval.evaluation.metrics import HEADLINE
+from distgrow.retrieval.evaluation.report import Report
+from distgrow.retrieval.loading import load_network, with_rescorer
 from distgrow.retrieval.run import Run
-from distgrow.training.checkpoint import read_state
+from distgrow.retrieval.top_k import TopK
+from distgrow.training.checkpoint import State, read_state
 
-_CLUSTERS, _USERS, _SHOWN = 12, 6, 6
-_METRICS = ("ndcg@10", "hr@10", "mrr@10")
+_METRICS = (HEADLINE, "hr@10", "mrr@10")
+_SHOWN_CLUSTERS = 12
+_SHOWN_USERS = 6
+_SHOWN_ITEMS = 6  # of a cluster, a history or a list
+_MOST_CURVE_POINTS = 1000
+
+Id = int | str  # of an item or a user, as the log has it
 
 
-def describe(name: str, run: Run, report: dict[str, Any]) -> dict[str, Any]:
-    model, events = Recommender(run), run.event_log.read()[0]
-    rows = (
-        {"PreferGrow": report}
-        | ({"network alone": report["network"]} if report["memory"] else {})
-        | report["baselines"]
+@dataclass(frozen=True)
+class Cluster:
+    """A row of the table of the busiest clusters."""
+
+    size: int
+    share: float  # of the training events
+    most_popular: list[Id]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A test event, beside what the model recommends for its history."""
+
+    user: Id
+    history: list[Id]
+    recommended: list[Id]
+    target: Id
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """What the page shows of one run."""
+
+    name: str
+    report: Report
+    models: dict[str, Report]  # the figures of the run's model and then of its baselines, by name
+    state: State
+    counts: dict[str, int]  # of events, users and items
+    test_identity: tuple[str, bytes, bool]  # runs can be compared where this is equal
+    settings: dict[str, object]
+    loss: dict[int, float]  # by step
+    validation: dict[int, float]  # by step
+    cluster_sizes: np.ndarray
+    busiest_clusters: list[Cluster]
+    samples: list[Sample]
+
+
+def describe(name: str, run: Run, report: Report) -> RunSummary:
+    """Gather what the page shows of a run, given the `report` of its evaluation."""
+    models = {report["model"]: report}
+    if report["memory"]:
+        models["network alone"] = report["network"]
+    models |= report["baselines"]
+
+    # A step that was trained again after a fault counts once.
+    loss = {}
+    validation = {}
+    events, _ = run.event_log.read()
+    for event in events:
+        if event["event"] == "progress":
+            loss[event["step"]] = event["loss"]
+        elif event["event"] == "validation":
+            validation[event["step"]] = event["metrics"][HEADLINE]
+
+    item_groups = np.flatnonzero(run.tree.level == run.tree.depth - 1)
+    return RunSummary(
+        name=name,
+        report=report,
+        models=models,
+        state=read_state(run),
+        counts=run.data.counts(),
+        test_identity=(run.fingerprint, run.split.test.tobytes(), report["keep_seen"]),
+        settings=run.settings.flat(),
+        loss=loss,
+        validation=validation,
+        cluster_sizes=run.tree.size[item_groups],
+        busiest_clusters=_busiest_clusters(run, item_groups),
+        samples=_samples(run),
     )
-    return {
-        "name": name,
-        "report": report,
-        "rows": rows,
-        "state": read_state(run),
-        "counts": run.data.counts(),
-        "task": (run.fingerprint, run.split.test.tobytes(), report["keep_seen"]),
-        "settings": run.settings.flat(),
-        # A step that was trained again after a fault counts once.
-        "loss": {e["step"]: e["loss"] for e in events if e["event"] == "progress"},
-        "validation": {e["step"]: e["metrics"]["ndcg@10"] for e in events if e["event"] == "validation"},
-        "tree": run.tree,
-        "clusters": _clusters(run),
-        "samples": _samples(model),
-    }
 
 
-def _clusters(run: Run) -> list[dict[str, Any]]:
-    tree, leaves = run.tree, np.flatnonzero(run.tree.level == run.tree.depth - 1)
-    found = []
-    for group in leaves[largest(tree.events[leaves], _CLUSTERS)]:
-        rows = tree.rows_of(np.array([group]))
-        rows = rows[tree.item[rows] >= 0]
-        best = run.data.item_ids.take(tree.item[rows[largest(tree.count[rows], _SHOWN)]]).to_pylist()
-        found.append(
-            {"size": len(rows), "share": tree.events[group] / tree.events[leaves].sum(), "best": best}
-        )
-    return found
-
-
-def _samples(model: Recommender) -> list[dict[str, Any]]:
-    """Test events, so that the page can say what really came next."""
-    data, test = model.run.data, model.run.split.test
-    places = np.sort(np.random.default_rng(0).choice(test, min(_USERS, len(test)), replace=False))
-    (histories, targets), name = cases(data, places), lambda items: data.item_ids.take(items).to_pylist()
-    lists = model.rank(model.ranker(None, None), histories, min(_SHOWN, len(data.items)), None)[0]
-    users = data.user_ids.take(containing(data.offsets, places)).to_pylist()
-    return [
-        {
-            "user": user,
-            "history": name(histories[n : n + 1].events()[-_SHOWN:]),
-            "listed": name(lists[n][lists[n] >= 0]),
-            "next": following,
-        }
-        for n, (user, following) in enumerate(zip(users, name(targets), strict=True))
-    ]
-
-
-def _image(figure: Figure) -> str:
-    """In an `img`, where an SVG can do nothing but be seen."""
-    figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
-
-
-def _curves(runs: list[dict[str, Any]]) -> str:
-    figure = Figure((10, 3.4), layout="constrained")
-    for axes, key, title in zip(
-        figure.subplots(1, 2),
-        ("loss", "validation"),
-        ("Training loss", "Validation NDCG@10 of the network"),
-        strict=True,
-    ):
-        for run in runs:
-            steps = sorted(run[key])
-            steps = steps[:: -(-len(steps) // 1000) or 1]
-            axes.plot(steps, [run[key][step] for step in steps], marker="." if key == "validation" else None)
-        axes.set(title=title, xlabel="step")
-        axes.spines[["top", "right"]].set_visible(False)
-    return _image(figure)
-
-
-def _sizes(run: dict[str, Any]) -> str:
-    tree, figure = run["tree"], Figure((3.6, 3), layout="constrained")
-    axes = figure.subplots()
-    axes.hist(tree.size[tree.level == tree.depth - 1], bins=min(30, tree.clusters), color="0.55")
-    axes.set(xlabel="items in a cluster", ylabel="clusters")
-    axes.spines[["top", "right"]].set_visible(False)
-    return _image(figure)
-
-
-def render(runs: list[dict[str, Any]]) -> str:
-    text = package_files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(text)
-    differing = [key for key in runs[0]["settings"] if len({run["settings"][key] for run in runs}) > 1]
+def render(runs: list[RunSummary]) -> str:
+    source = package_files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    scores = [figures[HEADLINE] for run in runs for figures in run.models.values()]
+    differing_settings = [key for key in runs[0].settings if len({run.settings[key] for run in runs}) > 1]
     return template.render(
         runs=runs,
         metrics=_METRICS,
-        most=max(row["ndcg@10"] for run in runs for row in run["rows"].values()) or 1,
-        comparable=len({run["task"] for run in runs}) == 1,
-        differing=differing,
-        curves=_curves(runs),
-        sizes=list(map(_sizes, runs)),
+        longest_bar=max(scores) or 1,
+        comparable=len({run.test_identity for run in runs}) == 1,
+        differing_settings=differing_settings,
+        learning_curves=_learning_curves(runs),
+        size_histograms=[_size_histogram(run.cluster_sizes) for run in runs],
     )
+
+
+def _item_ids(run: Run, items: np.ndarray) -> list[Id]:
+    return run.data.item_ids.take(items).to_pylist()
+
+
+def _busiest_clusters(run: Run, item_groups: np.ndarray) -> list[Cluster]:
+    """`item_groups` are the tree's groups that hold items: one for each cluster."""
+    tree = run.tree
+    group_events = tree.events[item_groups]
+    clusters = []
+    for group in item_groups[largest(group_events, _SHOWN_CLUSTERS)]:
+        rows = tree.rows_of(np.array([group]))
+        item_rows = rows[tree.item[rows] >= 0]
+        popular_rows = item_rows[largest(tree.count[item_rows], _SHOWN_ITEMS)]
+        share = tree.events[group] / group_events.sum()
+        clusters.append(Cluster(len(item_rows), share, _item_ids(run, tree.item[popular_rows])))
+    return clusters
+
+
+def _samples(run: Run) -> list[Sample]:
+    """They are test events, so that the page can say what really came next."""
+    data = run.data
+    test_events = run.split.test
+    count = min(_SHOWN_USERS, len(test_events))
+    events = np.sort(np.random.default_rng(0).choice(test_events, count, replace=False))
+    histories, targets = cases(data, events)
+
+    network, _ = load_network(run, Communicator())
+    top_k = TopK(with_rescorer(run, network), popularity=lambda: recent.popularity(data))
+    lists, _ = top_k.rank(histories, min(_SHOWN_ITEMS, len(data.items)), not run.settings.data.keep_seen)
+
+    user_ids = data.user_ids.take(containing(data.offsets, events)).to_pylist()
+    target_ids = _item_ids(run, targets)
+    samples = []
+    for index, items in enumerate(lists):
+        history = _item_ids(run, histories[index : index + 1].events()[-_SHOWN_ITEMS:])
+        recommended = _item_ids(run, items[items >= 0])
+        samples.append(Sample(user_ids[index], history, recommended, target_ids[index]))
+    return samples
+
+
+def _learning_curves(runs: list[RunSummary]) -> str:
+    figure = Figure((10, 3.4), layout="constrained")
+    loss_axes, validation_axes = figure.subplots(1, 2)
+    for run in runs:
+        _plot_by_step(loss_axes, run.loss, marker=None)
+        _plot_by_step(validation_axes, run.validation, marker=".")
+    loss_axes.set(title="Training loss", xlabel="step")
+    validation_axes.set(title="Validation NDCG@10 of the network", xlabel="step")
+    return _data_uri(figure)
+
+
+def _plot_by_step(axes: Axes, values: dict[int, float], marker: str | None) -> None:
+    stride = max(1, math.ceil(len(values) / _MOST_CURVE_POINTS))
+    steps = sorted(values)[::stride]
+    axes.plot(steps, [values[step] for step in steps], marker=marker)
+
+
+def _size_histogram(cluster_sizes: np.ndarray) -> str:
+    figure = Figure((3.6, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(cluster_sizes, bins=min(30, len(cluster_sizes)), color="0.55")
+    axes.set(xlabel="items in a cluster", ylabel="clusters")
+    return _data_uri(figure)
+
+
+def _data_uri(figure: Figure) -> str:
+    """The figure in the page's style, as an SVG for an `img`, where it can do nothing but be seen."""
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

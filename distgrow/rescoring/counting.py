@@ -1,4 +1,9 @@
-"""Which items come near which, in four kinds: next, soon after, just before, and shortly before."""
+"""Count which items occur near which in users' histories.
+
+Two events of one user that are k ≤ `REACH` events apart count 1/k for each other's item. An item keeps each
+of its strongest neighbours as an *entry*: an int64 with the neighbour in its upper half, and in its lower
+half one byte for each kind of count.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,141 +18,216 @@ from distgrow.jit.compiling import HELPER, INLINE, kernel
 from distgrow.jit.softmax import Array, insert
 from distgrow.partition.tree import Tree
 
-REACH = 5  # events over which a transition counts; one that is k events long counts 1/k
-KINDS = 4
-NEIGHBOURS = 32  # that the memory keeps for an item
+REACH = 5  # events
+NEIGHBOURS = 32  # that an item keeps
 CODE_SCALE = 20  # a count is kept in a byte, as this multiple of log(1 + count): to within 3%
-LATE = 8  # last events of a user that count as late
+LATE_EVENTS = 8  # a user's last events, which count towards an item's `late`
+
+# The kinds of count, by where the neighbour lies.
+NEXT = 0
+SOON_AFTER = 1
+JUST_BEFORE = 2
+SHORTLY_BEFORE = 3
+KINDS = 4
+
+_FOUR_BITS = 15
+_THREAD_TASKS = 16
+
 T = TypeVar("T")
 
 
 class Occurrences(NamedTuple):
-    """Wanted item n is the events `places[first[n]:first[n + 1]]`.
+    """An inverted index of a log: item number n occurs at `places[offsets[n]:offsets[n + 1]]`.
 
-    A place's low byte says how many events of its user come before it and after it, each up to 15.
+    A place is `event << 8 | before << 4 | after`. `before` and `after` count the events of the same user on
+    each side of the event, up to 15.
     """
 
-    events: Array
+    events: Array  # [events] the item of each
     places: Array
-    first: Array
+    offsets: Array
 
     @staticmethod
-    def of(training: Histories, number: Array, low: int, high: int) -> "Occurrences":
-        """Of the items whose `number` is in this range, numbered from `low`."""
-        log, cursor = (
-            (training.item, training.start, training.stop, number, low),
-            np.zeros(high - low + 2, int),
-        )
-        _list(*log, cursor[2:], np.empty(0, np.int64))
-        places = np.empty(np.cumsum(cursor, out=cursor)[-1], np.int64)
+    def of(training: Histories, number_of: Array, low: int, high: int) -> "Occurrences":
+        """Index the items with `low <= number_of[item] < high`, under their number less `low`."""
+        log = (training.item, training.start, training.stop)
+        # A counting sort in one array. Item n's count goes to [n + 2], so that after the running sum its
+        # start is at [n + 1]. Writing its places moves that on to its end, which is the next item's start.
+        cursors = np.zeros(high - low + 2, np.int64)
+        _index_events(*log, number_of, low, cursors[2:], np.empty(0, np.int64))
+        np.cumsum(cursors, out=cursors)
+        places = np.empty(cursors[-1], np.int64)
         if len(places):
-            _list(*log, cursor[1:-1], places)
-        return Occurrences(training.item, places, cursor[:-1])
+            _index_events(*log, number_of, low, cursors[1:-1], places)
+        return Occurrences(training.item, places, cursors[:-1])
 
-    def room(self, wanted: Array, items: int) -> tuple[Array, Array, Array]:
-        """For `tally`. Pages that are never written take no memory."""
-        most = min(items, 2 * REACH * int((self.first[wanted + 1] - self.first[wanted]).max(initial=1)))
-        return (
-            np.empty((2 << most.bit_length(), 2), np.int32),
-            np.empty(most, np.int32),
-            np.empty((most, KINDS)),
-        )
+    def most_neighbours(self, numbers: Array) -> Array:
+        """An upper bound on each of these items' distinct neighbours."""
+        return 2 * REACH * (self.offsets[numbers + 1] - self.offsets[numbers])
+
+    def buffers(self, numbers: Array, catalog_size: int) -> tuple[Array, Array, Array]:
+        """`slots`, `neighbours` and `counts` for `tally`, large enough for any one of these items."""
+        most = min(catalog_size, int(self.most_neighbours(numbers).max(initial=2 * REACH)))
+        # Pages that are never written take no memory.
+        slots = np.empty((2 << most.bit_length(), 2), np.int32)
+        neighbours = np.empty(most, np.int32)
+        counts = np.empty((most, KINDS))
+        return slots, neighbours, counts
+
+
+class Neighbours(NamedTuple):
+    """The strongest neighbours of some items."""
+
+    sizes: Array  # [items] how many each keeps
+    entries: Array  # [sum of sizes]
+    late: Array  # [items] an item's events, each halved for every later event of its user
+
+
+def strongest(occurrences: Occurrences, numbers: Array, tree: Tree) -> Neighbours:
+    """Count the neighbours of the items with these numbers in `occurrences`, and keep the strongest."""
+
+    def count_chunk(chunk: Array) -> Neighbours:
+        most_entries = np.minimum(NEIGHBOURS, occurrences.most_neighbours(chunk)).sum()
+        sizes = np.empty(len(chunk), np.int64)
+        entries = np.empty(most_entries, np.int64)
+        late = np.zeros(len(chunk), np.float32)
+        buffers = occurrences.buffers(chunk, len(tree.row))
+        _keep_strongest(*occurrences, chunk, tree.row, tree.count, *buffers, sizes, entries, late)
+        return Neighbours(sizes, entries[: sizes.sum()], late)
+
+    chunks = map_in_threads(count_chunk, numbers)
+    return Neighbours(
+        sizes=np.concatenate([chunk.sizes for chunk in chunks]),
+        entries=np.concatenate([chunk.entries for chunk in chunks]),
+        late=np.concatenate([chunk.late for chunk in chunks]),
+    )
+
+
+def map_in_threads(work: Callable[[Array], T], values: Array) -> list[T]:
+    """Run a kernel that frees the GIL on chunks of an array, on as many threads as torch has."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(work, np.array_split(values, _THREAD_TASKS)))
 
 
 @kernel
-def _list(
-    item: Array, start: Array, stop: Array, number: Array, low: int, cursor: Array, places: Array
+def _index_events(
+    events: Array, start: Array, stop: Array, number_of: Array, low: int, cursors: Array, places: Array
 ) -> None:
-    """With no room for places, it only counts."""
+    """Advance each item's cursor once for each of its events. Unless `places` is empty, write them there."""
     for user in range(len(start)):
-        for place in range(start[user], stop[user]):
-            n = number[item[place]] - low
-            if 0 <= n < len(cursor):
+        for event in range(start[user], stop[user]):
+            number = number_of[events[event]] - low
+            if 0 <= number < len(cursors):
                 if len(places):
-                    before, after = min(15, place - start[user]), min(15, stop[user] - 1 - place)
-                    places[cursor[n]] = place << 8 | before << 4 | after
-                cursor[n] += 1
-
-
-def in_parts(work: Callable[[Array], T], everything: Array, parts: int = 16) -> list[T]:
-    """Run a kernel that frees the GIL on stretches of an array, on as many threads as torch has."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(work, np.array_split(everything, parts)))
-
-
-def strongest(occurrences: Occurrences, wanted: Array, tree: Tree) -> tuple[Array, ...]:
-    """How many neighbours each wanted item keeps, their entries, and the item's late events.
-
-    An entry is an item, over a byte for each kind.
-    """
-
-    def part(some: Array) -> tuple[Array, Array, Array]:
-        most = np.minimum(NEIGHBOURS, 2 * REACH * (occurrences.first[some + 1] - occurrences.first[some]))
-        sizes, entries = np.empty(len(some), np.int64), np.empty(most.sum(), np.int64)
-        late, room = np.zeros(len(some), np.float32), occurrences.room(some, len(tree.row))
-        _strongest(*occurrences, some, tree.row, tree.count, *room, sizes, entries, late)
-        return sizes, entries[: sizes.sum()], late
-
-    return tuple(map(np.concatenate, zip(*in_parts(part, wanted), strict=True)))
+                    before = min(_FOUR_BITS, event - start[user])
+                    after = min(_FOUR_BITS, stop[user] - 1 - event)
+                    places[cursors[number]] = (event << 8) | (before << 4) | after
+                cursors[number] += 1
 
 
 @numba.njit(**INLINE)
-def strength(counts: Array, at: int) -> float:
-    """What comes before counts half."""
-    return counts[at, 0] + counts[at, 1] + (counts[at, 2] + counts[at, 3]) / 2
+def strength(counts: Array, neighbour: int) -> float:
+    """A neighbour's four counts as one number. What comes before the item counts half."""
+    after = counts[neighbour, NEXT] + counts[neighbour, SOON_AFTER]
+    before = counts[neighbour, JUST_BEFORE] + counts[neighbour, SHORTLY_BEFORE]
+    return after + before / 2
 
 
 @numba.njit(**INLINE)
 def slot_of(keys: Array, size: int, item: int) -> int:
-    """Where an item is in a hash table whose size is a power of two, or would go."""
-    slot = item * 0x9E3779B1 >> 12 & size - 1
+    """Where an item is in a hash table, or would go. `size` is a power of two, and a free slot holds −1."""
+    mask = size - 1
+    slot = ((item * 0x9E3779B1) >> 12) & mask
     while keys[slot] >= 0 and keys[slot] != item:
-        slot = slot + 1 & size - 1
+        slot = (slot + 1) & mask
     return slot
 
 
+@numba.njit(**INLINE)
+def _kind_of(offset: int) -> int:
+    if offset > 0:
+        return NEXT if offset == 1 else SOON_AFTER
+    return JUST_BEFORE if offset == -1 else SHORTLY_BEFORE
+
+
 @numba.njit(**HELPER)
-def tally(events: Array, places: Array, slots: Array, met: Array, counts: Array) -> int:
-    """List the items `met` near these places, with their `counts`, and return how many there are."""
-    found, size, keys = 0, 2, slots[:, 0]
+def tally(events: Array, places: Array, slots: Array, neighbours: Array, counts: Array) -> int:
+    """Fill `neighbours` and their `counts` [neighbours, KINDS] for one item's places. Returns how many.
+
+    `slots` [size, 2] is a hash table from an item to its index in `neighbours`.
+    """
+    size = 2
     while size < min(len(slots), 4 * REACH * len(places)):
         size *= 2
+    keys = slots[:, 0]
     keys[:size] = -1
-    for packed in places:
-        place = packed >> 8
-        for other in range(place - min(REACH, packed >> 4 & 15), place + min(REACH, packed & 15) + 1):
-            if other != place:
-                item, distance = np.int64(events[other]), abs(other - place)
-                slot = slot_of(keys, size, item)
-                if keys[slot] < 0:
-                    keys[slot], slots[slot, 1], met[found], counts[found] = item, found, item, 0
-                    found += 1
-                counts[slots[slot, 1], 2 * (other < place) + (distance > 1)] += 1 / distance
+    found = 0
+    for place in places:
+        event = place >> 8
+        before = min(REACH, (place >> 4) & _FOUR_BITS)
+        after = min(REACH, place & _FOUR_BITS)
+        for other in range(event - before, event + after + 1):
+            if other == event:
+                continue
+            item = np.int64(events[other])
+            slot = slot_of(keys, size, item)
+            if keys[slot] < 0:
+                keys[slot] = item
+                slots[slot, 1] = found
+                neighbours[found] = item
+                counts[found] = 0
+                found += 1
+            counts[slots[slot, 1], _kind_of(other - event)] += 1 / abs(other - event)
     return found
 
 
+@numba.njit(**INLINE)
+def _encode_entry(item: int, counts: Array, neighbour: int) -> int:
+    entry = item << 32
+    for kind in range(KINDS):
+        if counts[neighbour, kind]:
+            code = min(255, round(CODE_SCALE * np.log1p(counts[neighbour, kind])))
+            entry |= code << (8 * kind)
+    return entry
+
+
 @kernel
-def _strongest(
-    events: Array, places: Array, first: Array, wanted: Array, row: Array, count: Array,
-    slots: Array, met: Array, counts: Array, sizes: Array, entries: Array, late: Array,
-) -> None:  # fmt: skip
-    scores, best, end = np.empty(NEIGHBOURS), np.zeros(NEIGHBOURS, np.int64), 0
-    for number, a in enumerate(wanted):
-        own = places[first[a] : first[a + 1]]
-        for packed in own:
-            late[number] += (packed & 15 < LATE) / (1 << (packed & 15))
-        found = tally(events, own, slots, met, counts)
-        scores[:] = -1
-        for at in range(found):
+def _keep_strongest(
+    events: Array,
+    places: Array,
+    offsets: Array,
+    numbers: Array,
+    row_of: Array,
+    row_events: Array,
+    slots: Array,
+    neighbours: Array,
+    counts: Array,
+    sizes: Array,
+    entries: Array,
+    late: Array,
+) -> None:
+    """Fill `sizes`, `entries` and `late`, as in `Neighbours`, for the items with these `numbers`."""
+    best_scores = np.empty(NEIGHBOURS)
+    best = np.zeros(NEIGHBOURS, np.int64)
+    written = 0
+    for index, number in enumerate(numbers):
+        own_places = places[offsets[number] : offsets[number + 1]]
+        for place in own_places:
+            later_events = place & _FOUR_BITS
+            if later_events < LATE_EVENTS:
+                late[index] += 1 / (1 << later_events)
+
+        found = tally(events, own_places, slots, neighbours, counts)
+        best_scores[:] = -1
+        for neighbour in range(found):
             if found <= NEIGHBOURS:
-                best[at] = at
-            elif strength(counts, at) > scores[-1]:
+                best[neighbour] = neighbour
+            elif strength(counts, neighbour) > best_scores[-1]:
                 # Strengths are multiples of 1/120, so popularity only breaks ties.
-                insert(scores, best, strength(counts, at) - 0.004 / max(1, count[row[met[at]]]), at)
-        sizes[number] = min(found, NEIGHBOURS)
-        for at in best[: sizes[number]]:
-            entries[end] = np.int64(met[at]) << 32
-            for kind in range(KINDS):
-                if counts[at, kind]:
-                    entries[end] |= min(255, round(CODE_SCALE * np.log1p(counts[at, kind]))) << 8 * kind
-            end += 1
+                tie_break = 0.004 / max(1, row_events[row_of[neighbours[neighbour]]])
+                insert(best_scores, best, strength(counts, neighbour) - tie_break, neighbour)
+
+        sizes[index] = min(found, NEIGHBOURS)
+        for neighbour in best[: sizes[index]]:
+            entries[written] = _encode_entry(np.int64(neighbours[neighbour]), counts, neighbour)
+            written += 1

@@ -1,11 +1,11 @@
-"""The network and the memory as one distribution.
+"""The network and the rescorer as one distribution.
 
 P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist
 and it is one elsewhere. The shortlist follows from the history alone, not from k or from any filter.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,74 +17,119 @@ from distgrow.embedding.queries import Queries
 from distgrow.embedding.topk import log_probabilities, top_k
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
-from distgrow.rescoring.gate import Gate, inputs_of, with_rest
+from distgrow.rescoring.gate import Gate, gate_inputs, rescored_logits
 from distgrow.rescoring.shortlist import EVENTS, FROM_NETWORK, shortlist
 from distgrow.rescoring.transitions import Transitions
 
 
+class Shortlists(NamedTuple):
+    """Some users' shortlists, ready for the gate."""
+
+    items: np.ndarray  # [users, places], −1 where there is none
+    scores: np.ndarray  # [users, places] the network's log probabilities
+    inputs: Tensor  # [users, places, INPUTS]
+
+
 @dataclass(frozen=True)
 class RescoredModel:
+    """A network with its rescorer. It ranks as the network does, and its methods are collectives too."""
+
     network: RetrievalModel
     transitions: Transitions
     gate: Gate
-    described: bool = False  # items with no event have rows from their descriptions, and counts say nothing
+    # With item vectors, the network can score items that have no event. The counts say nothing of those.
+    has_item_vectors: bool = False
 
     @property
     def tree(self) -> Tree:
         return self.network.tree
 
-    @cached_property
-    def _keep_seen(self) -> bool:
+    @property
+    def _shortlists_seen_items(self) -> bool:
         return bool(self.network.settings.data.keep_seen)
 
-    def shortlists(self, histories: Histories, search: Queries) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """Items [users, places], the network's log probabilities of them, and the gate's inputs."""
-        table, seen = self.network.table, None if self._keep_seen else histories
-        likeliest, scores = top_k(table, search, FROM_NETWORK, seen, self.tree.everything)
-        items, evidence = shortlist(self.transitions, histories, likeliest, self._keep_seen)
-        scores = np.concatenate([scores, log_probabilities(table, search, items[:, FROM_NETWORK:])], 1)
-        return items, scores, inputs_of(evidence, scores)
+    def shortlists(self, histories: Histories, queries: Queries) -> Shortlists:
+        """`queries` are the network's, for these histories."""
+        table = self.network.table
+        left_out = None if self._shortlists_seen_items else histories
+        likeliest, likeliest_scores = top_k(table, queries, FROM_NETWORK, left_out, self.tree.everything)
+        items, evidence = shortlist(self.transitions, histories, likeliest, self._shortlists_seen_items)
+        other_scores = log_probabilities(table, queries, items[:, FROM_NETWORK:])
+        scores = np.concatenate([likeliest_scores, other_scores], 1)
+        return Shortlists(items, scores, gate_inputs(evidence, scores))
 
     @torch.inference_mode()
     def top_k(
         self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `RetrievalModel.top_k`."""
-        search = self.network.search(histories)
-        listed, plain, inputs = self.shortlists(histories, search)
-        factors = self.gate(inputs) * (inputs[..., EVENTS] > 0) if self.described else self.gate(inputs)
-        weights = with_rest(torch.from_numpy(plain), factors)
-        total, scores = weights.logsumexp(1, keepdim=True).numpy(), weights.numpy()[:, :-1]
-        scores[~allowed[self.tree.row[listed]] | (listed < 0)] = -np.inf
-        if drop_seen and self._keep_seen:
-            scores[np.isin(np.arange(len(listed))[:, None] << 32 | listed, histories.keys())] = -np.inf
-        items, scores = _best(listed, scores, k)
-        # Off the shortlist, no item beats the last of the network's likeliest, unless it has been seen.
-        unsure = ~(scores[:, -1] > plain[:, FROM_NETWORK - 1]) | (not drop_seen and not self._keep_seen)
-        # Workers must agree on this, even if their processors round the gate differently.
-        users = np.flatnonzero(
-            self.network.comm.all_reduce(torch.from_numpy(unsure.astype(np.int32))).numpy()
-        )
+        """The likeliest items and their log probabilities [users, k], as from `RetrievalModel.top_k`."""
+        queries = self.network.search(histories)
+        shortlists = self.shortlists(histories, queries)
+        logits, log_normalizer = self._rescore(shortlists)
+
+        logits[(shortlists.items < 0) | ~allowed[self.tree.row[shortlists.items]]] = -np.inf
+        if drop_seen and self._shortlists_seen_items:
+            logits[_is_seen(shortlists.items, histories)] = -np.inf
+        items, logits = _best(shortlists.items, logits, k)
+
+        users = self._users_to_search_further(shortlists, logits[:, -1], drop_seen)
         if len(users):
-            left_out = _joined(listed[users], histories[users] if drop_seen else None)
-            more, theirs = top_k(self.network.table, search[users], k, left_out, allowed)
-            items[users], scores[users] = _best(
-                np.hstack([items[users], more]), np.hstack([scores[users], theirs]), k
-            )
-        return items, np.where(np.isfinite(total), scores - np.nan_to_num(total), np.inf)  # damaged weights
+            left_out = _items_to_leave_out(shortlists.items[users], histories[users] if drop_seen else None)
+            other_items, other_logits = top_k(self.network.table, queries[users], k, left_out, allowed)
+            merged_items = np.hstack([items[users], other_items])
+            merged_logits = np.hstack([logits[users], other_logits])
+            items[users], logits[users] = _best(merged_items, merged_logits, k)
+
+        # Damaged weights give NaN. That ranks first, as +inf, just as it does in the network's own lists.
+        scores = np.where(np.isfinite(log_normalizer), logits - np.nan_to_num(log_normalizer), np.inf)
+        return items, scores
+
+    def _rescore(self, shortlists: Shortlists) -> tuple[np.ndarray, np.ndarray]:
+        """The shortlisted items' logits [users, places], and the log-sum-exp [users, 1] of all items'."""
+        log_factors = self.gate(shortlists.inputs)
+        if self.has_item_vectors:
+            has_events = shortlists.inputs[..., EVENTS] > 0
+            log_factors = log_factors * has_events
+        logits = rescored_logits(torch.from_numpy(shortlists.scores), log_factors)
+        return logits.numpy()[:, :-1], logits.logsumexp(1, keepdim=True).numpy()
+
+    def _users_to_search_further(
+        self, shortlists: Shortlists, kth_logits: np.ndarray, drop_seen: bool
+    ) -> np.ndarray:
+        """The users whose top k may hold an item that is not on their shortlist."""
+        if not drop_seen and not self._shortlists_seen_items:
+            # Seen items were kept off the shortlists, however likely they are.
+            return np.arange(len(kth_logits))
+        bound = shortlists.scores[:, FROM_NETWORK - 1]  # no item off the shortlist is likelier
+        is_complete = kth_logits > bound
+        # Workers must agree on this, even if their processors round the gate differently.
+        votes = self.network.table.comm.all_reduce(torch.from_numpy((~is_complete).astype(np.int32)))
+        return np.flatnonzero(votes.numpy())
+
+
+def _is_seen(items: np.ndarray, histories: Histories) -> np.ndarray:
+    """[users, places] whether each item is in its user's history."""
+    users = np.arange(len(items))[:, None]
+    return np.isin((users << 32) | items, histories.keys())
 
 
 def _best(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each user's k best items and their scores, best first; −1 and −inf where a list is short."""
     if scores.shape[1] < k:
-        short = (0, 0), (0, k - scores.shape[1])
-        items, scores = np.pad(items, short), np.pad(scores, short, constant_values=-np.inf)
-    best = np.arange(len(items))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    scores = scores[best]
-    return np.where(scores > -np.inf, items[best], -1), scores
+        padding = ((0, 0), (0, k - scores.shape[1]))
+        items = np.pad(items, padding)
+        scores = np.pad(scores, padding, constant_values=-np.inf)
+    users = np.arange(len(items))[:, None]
+    places = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    best_scores = scores[users, places]
+    return np.where(best_scores > -np.inf, items[users, places], -1), best_scores
 
 
-def _joined(listed: np.ndarray, histories: Histories | None) -> Histories:
-    user, item = np.nonzero(listed >= 0)[0], listed[listed >= 0]
-    if histories is not None:
-        user, item = np.append(user, owners(histories.lengths)), np.append(item, histories.events())
-    return Histories.packed(item[stable_order(user)], np.bincount(user, minlength=len(listed)))
+def _items_to_leave_out(shortlisted: np.ndarray, seen: Histories | None) -> Histories:
+    """Each user's shortlisted items and any `seen` ones, in the form that `top_k` takes."""
+    users, places = np.nonzero(shortlisted >= 0)
+    items = shortlisted[users, places]
+    if seen is not None:
+        users = np.append(users, owners(seen.lengths))
+        items = np.append(items, seen.events())
+    return Histories.packed(items[stable_order(users)], np.bincount(users, minlength=len(shortlisted)))

@@ -1,6 +1,8 @@
-"""A user's shortlist: the network's likeliest items, then the memory's, with what the counts say of each."""
+"""A user's shortlist: the items that are rescored, and the evidence that the counts give on each.
 
-from typing import Any
+It holds the network's `FROM_NETWORK` likeliest items, and then the `FROM_COUNTS` best other *candidates*:
+neighbours of the user's last events and, where seen items may be recommended, the user's own items.
+"""
 
 import numba
 import numpy as np
@@ -9,104 +11,222 @@ import torch
 from distgrow.data.histories import Histories
 from distgrow.jit.compiling import HELPER, INLINE, parallel_kernel
 from distgrow.jit.softmax import Array, insert
-from distgrow.rescoring.counting import CODE_SCALE, KINDS, NEIGHBOURS, slot_of
+from distgrow.rescoring.counting import CODE_SCALE, JUST_BEFORE, KINDS, NEIGHBOURS, slot_of
 from distgrow.rescoring.transitions import Transitions
 
-FROM_NETWORK, FROM_MEMORY = 32, 24
-RECALLED = 10  # last events, whose neighbours are read
-REPEATED = 200  # last events, which may come again
-# Columns of the evidence. Counts and shares have one for each kind, at each of three ages of an event.
-COUNTS, SHARES = 0, 3 * KINDS
-STRENGTH, LINKS, TIMES_SEEN, LATELY_SEEN, EVENTS, LATE, LAST_EVENTS, LENGTH, EVIDENCE = range(
-    6 * KINDS, 6 * KINDS + 9
-)
-_DECODED = np.expm1(np.arange(256) / CODE_SCALE).astype(np.float32)
-_SLOTS = 2048  # of a hash table: a power of two, well above the items that one user brings
+FROM_NETWORK = 32
+FROM_COUNTS = 24
+SOURCE_EVENTS = 10  # a user's last events, whose neighbours are candidates
+REPEATABLE_EVENTS = 200  # a user's last events, whose own items are candidates
+
+# The columns of the evidence. An event's age is 0 for the user's last, 1 for the one before, and so on.
+_AGE_GROUPS = 3  # ages 0, 1, and all others
+COUNTS = 0  # [age groups × kinds] how often the item was a neighbour of the user's events
+SHARES = COUNTS + _AGE_GROUPS * KINDS  # [age groups × kinds] the same, relative to those events' popularity
+STRENGTH = SHARES + _AGE_GROUPS * KINDS  # all shares in one number, fading with age
+LINKS = STRENGTH + 1  # how many of the user's events have the item as a neighbour
+TIMES_SEEN = STRENGTH + 2  # the user's own events on the item
+LATELY_SEEN = STRENGTH + 3  # the same, fading with age
+EVENTS = STRENGTH + 4  # the item's training events
+LATE = STRENGTH + 5  # the share of those that came late in their users' histories
+LAST_EVENTS = STRENGTH + 6  # the training events of the user's last item
+LENGTH = STRENGTH + 7  # of the user's history
+EVIDENCE = STRENGTH + 8  # the number of columns
+_SUMMED = EVENTS  # the columns before this one are sums over the user's events
+
+_DECODED = np.expm1(np.arange(256) / CODE_SCALE).astype(np.float32)  # the count that a byte stands for
+_MOST_CANDIDATES = SOURCE_EVENTS * NEIGHBOURS + REPEATABLE_EVENTS + FROM_NETWORK
+_SLOTS = 2048  # of a hash table: a power of two, well above `_MOST_CANDIDATES`
 
 
 def shortlist(
     transitions: Transitions, histories: Histories, likeliest: Array, keep_seen: bool
 ) -> tuple[Array, Array]:
-    """Items [users, places], −1 where there is none, and their evidence [users, places, EVIDENCE] ≥ 0."""
-    tree, (last, _) = transitions.table.tree, histories.latest(RECALLED)
-    items = np.full((len(last), FROM_NETWORK + FROM_MEMORY), -1)
+    """Items [users, places], −1 where there is none, and their evidence [users, places, EVIDENCE] ≥ 0.
+
+    `likeliest` [users, FROM_NETWORK] comes from the network. No history may be empty. This is a collective.
+    """
+    tree = transitions.table.tree
+    users = len(histories)
+    items = np.full((users, FROM_NETWORK + FROM_COUNTS), -1)
     items[:, :FROM_NETWORK] = likeliest
     evidence = np.zeros((*items.shape, EVIDENCE), np.float32)
-    _shortlists(
-        histories.item, histories.start, histories.stop, *transitions.fetch(tree.row[last]),
-        tree.row, tree.count, keep_seen, items, evidence, min(len(last), torch.get_num_threads()),
-    )  # fmt: skip
-    evidence[..., LATE] = (
-        (transitions.late(tree.row[items]) + 0.3) / (evidence[..., EVENTS] + 1) * (items >= 0)
+
+    last_items, _ = histories.latest(SOURCE_EVENTS)
+    entries, entry_start, entry_stop = transitions.entries(tree.row[last_items])
+    _fill_in_threads(
+        histories.item,
+        histories.start,
+        histories.stop,
+        entries,
+        entry_start,
+        entry_stop,
+        tree.row,
+        tree.count,
+        keep_seen,
+        items,
+        evidence,
+        min(users, torch.get_num_threads()),
     )
+
+    late_events = transitions.late(tree.row[items])
+    late_share = (late_events + 0.3) / (evidence[..., EVENTS] + 1)  # smoothed, for items with few events
+    evidence[..., LATE] = np.where(items >= 0, late_share, 0)
     return items, evidence
 
 
+# The kernels below keep one user's candidates in four arrays. `candidates` lists their items and `sums` their
+# summed evidence. `keys` and `indices` are a hash table from an item to its index in those two.
+
+
 @numba.njit(**INLINE)
-def _entered(keys: Array, numbers: Array, met: Array, sums: Array, found: int, item: int) -> Any:
-    """An item's row of `sums`, and how many rows are now in use."""
+def _find_or_add(
+    keys: Array, indices: Array, candidates: Array, sums: Array, found: int, item: int
+) -> tuple[int, int]:
+    """An item's index among the candidates, and how many candidates there now are."""
     slot = slot_of(keys, _SLOTS, item)
     if keys[slot] < 0:
-        keys[slot], numbers[slot], met[found], sums[found] = item, found, item, 0
+        keys[slot] = item
+        indices[slot] = found
+        candidates[found] = item
+        sums[found] = 0
         found += 1
-    return numbers[slot], found
+    return indices[slot], found
+
+
+@numba.njit(**INLINE)
+def _add_neighbours(
+    keys: Array,
+    indices: Array,
+    candidates: Array,
+    sums: Array,
+    found: int,
+    entries: Array,
+    age: int,
+    popularity: float,
+) -> int:
+    """Add the neighbours of one event, whose item has `popularity` training events. Returns `found`."""
+    share = 1 / (popularity + 2)
+    first_column = min(age, _AGE_GROUPS - 1) * KINDS
+    weight = 0.8 ** max(age - (_AGE_GROUPS - 1), 0)  # within the last age group
+    strength_scale = 5000 * 0.7**age * share
+    for entry in entries:
+        index, found = _find_or_add(keys, indices, candidates, sums, found, entry >> 32)
+        sums[index, LINKS] += 1
+        for kind in range(KINDS):
+            count = _DECODED[(entry >> (8 * kind)) & 255]
+            discount = 2 if kind >= JUST_BEFORE else 1
+            sums[index, COUNTS + first_column + kind] += weight * count
+            sums[index, SHARES + first_column + kind] += 1000 * share * weight * count
+            sums[index, STRENGTH] += strength_scale * count / discount
+    return found
+
+
+@numba.njit(**INLINE)
+def _add_own_items(
+    keys: Array, indices: Array, candidates: Array, sums: Array, found: int, history: Array
+) -> int:
+    """Add the items of the user's last events. Returns `found`."""
+    for age in range(min(REPEATABLE_EVENTS, len(history))):
+        index, found = _find_or_add(keys, indices, candidates, sums, found, np.int64(history[-1 - age]))
+        sums[index, TIMES_SEEN] += 1
+        sums[index, LATELY_SEEN] += 1000 / (1 + age)
+    return found
 
 
 @numba.njit(**HELPER)
-def _shortlist_users(
-    item: Array, start: Array, stop: Array, entries: Array, low: Array, high: Array,
-    row: Array, count: Array, keep_seen: bool, items: Array, evidence: Array,
-    part: int, parts: int,
-) -> None:  # fmt: skip
-    most = RECALLED * NEIGHBOURS + REPEATED + FROM_NETWORK
-    keys, numbers = np.empty(_SLOTS, np.int32), np.empty(_SLOTS, np.int32)
-    met, sums = np.empty(most, np.int64), np.empty((most, EVENTS), np.float32)
-    barred, scores = np.empty(most, np.bool_), np.empty(FROM_MEMORY, np.float32)
-    for user in range(part, len(start), parts):
-        history, found = item[start[user] : stop[user]], np.int64(0)
-        keys[:], barred[:], scores[:] = -1, False, 0
-        for age in range(min(RECALLED, len(history))):
-            share, column = 1 / (count[row[history[-1 - age]]] + 2), min(age, 2) * KINDS
-            weight, pull = 0.8 ** max(age - 2, 0), 5000 * 0.7**age * share
-            for entry in entries[low[user, -1 - age] : high[user, -1 - age]]:
-                at, found = _entered(keys, numbers, met, sums, found, entry >> 32)
-                sums[at, LINKS] += 1
-                for kind in range(KINDS):
-                    times = _DECODED[entry >> 8 * kind & 255]
-                    sums[at, COUNTS + column + kind] += weight * times
-                    sums[at, SHARES + column + kind] += 1000 * share * weight * times
-                    sums[at, STRENGTH] += pull * times / (1 + kind // 2)
-        for age in range(keep_seen * min(REPEATED, len(history))):
-            at, found = _entered(keys, numbers, met, sums, found, np.int64(history[-1 - age]))
-            sums[at, TIMES_SEEN] += 1
-            sums[at, LATELY_SEEN] += 1000 / (1 + age)
-        for seen in history[keep_seen * len(history) :]:
-            slot = slot_of(keys, _SLOTS, np.int64(seen))
-            if keys[slot] >= 0:
-                barred[numbers[slot]] = True
-        for likely in items[user, :FROM_NETWORK]:
-            at, found = _entered(keys, numbers, met, sums, found, max(likely, 0))
-            barred[at] |= likely >= 0
-        nominees = items[user, FROM_NETWORK:]
-        for at in range(found):
-            if not barred[at]:
-                insert(scores, nominees, sums[at, STRENGTH] + sums[at, LATELY_SEEN], met[at])
-        for place, listed in enumerate(items[user]):
-            if listed >= 0:
-                facts, at = evidence[user, place], numbers[slot_of(keys, _SLOTS, listed)]
-                for column in range(EVENTS):
-                    facts[column] = sums[at, column]
-                facts[EVENTS] = count[row[listed]]
-                facts[LAST_EVENTS], facts[LENGTH] = count[row[history[-1]]], len(history)
+def _fill_users(
+    events: Array,
+    start: Array,
+    stop: Array,
+    entries: Array,
+    entry_start: Array,
+    entry_stop: Array,
+    row_of: Array,
+    row_events: Array,
+    keep_seen: bool,
+    items: Array,
+    evidence: Array,
+    thread: int,
+    threads: int,
+) -> None:
+    """Complete `items`, and fill every column of `evidence` but `LATE`, for one thread's users."""
+    keys = np.empty(_SLOTS, np.int32)
+    indices = np.empty(_SLOTS, np.int32)
+    candidates = np.empty(_MOST_CANDIDATES, np.int64)
+    sums = np.empty((_MOST_CANDIDATES, _SUMMED), np.float32)
+    excluded = np.empty(_MOST_CANDIDATES, np.bool_)
+    best_scores = np.empty(FROM_COUNTS, np.float32)
+
+    for user in range(thread, len(start), threads):
+        history = events[start[user] : stop[user]]
+        found = np.int64(0)
+        keys[:] = -1
+        excluded[:] = False
+        best_scores[:] = 0
+
+        for age in range(min(SOURCE_EVENTS, len(history))):
+            neighbours = entries[entry_start[user, -1 - age] : entry_stop[user, -1 - age]]
+            popularity = row_events[row_of[history[-1 - age]]]
+            found = _add_neighbours(keys, indices, candidates, sums, found, neighbours, age, popularity)
+        if keep_seen:
+            found = _add_own_items(keys, indices, candidates, sums, found, history)
+        else:
+            for seen in history:
+                slot = slot_of(keys, _SLOTS, np.int64(seen))
+                if keys[slot] >= 0:
+                    excluded[indices[slot]] = True
+        # The network's items need evidence too, but are on the shortlist already.
+        for item in items[user, :FROM_NETWORK]:
+            if item >= 0:
+                index, found = _find_or_add(keys, indices, candidates, sums, found, item)
+                excluded[index] = True
+
+        best_items = items[user, FROM_NETWORK:]
+        for index in range(found):
+            if not excluded[index]:
+                score = sums[index, STRENGTH] + sums[index, LATELY_SEEN]
+                insert(best_scores, best_items, score, candidates[index])
+
+        for place, item in enumerate(items[user]):
+            if item >= 0:
+                index = indices[slot_of(keys, _SLOTS, item)]
+                columns = evidence[user, place]
+                for column in range(_SUMMED):
+                    columns[column] = sums[index, column]
+                columns[EVENTS] = row_events[row_of[item]]
+                columns[LAST_EVENTS] = row_events[row_of[history[-1]]]
+                columns[LENGTH] = len(history)
 
 
 @parallel_kernel
-def _shortlists(
-    item: Array, start: Array, stop: Array, entries: Array, low: Array, high: Array,
-    row: Array, count: Array, keep_seen: bool, items: Array, evidence: Array, parts: int,
-) -> None:  # fmt: skip
-    for part in numba.prange(parts):
-        _shortlist_users(
-            item, start, stop, entries, low, high, row, count, keep_seen, items, evidence,
-            np.int64(part), parts,
-        )  # fmt: skip
+def _fill_in_threads(
+    events: Array,
+    start: Array,
+    stop: Array,
+    entries: Array,
+    entry_start: Array,
+    entry_stop: Array,
+    row_of: Array,
+    row_events: Array,
+    keep_seen: bool,
+    items: Array,
+    evidence: Array,
+    threads: int,
+) -> None:
+    for thread in numba.prange(threads):
+        _fill_users(
+            events,
+            start,
+            stop,
+            entries,
+            entry_start,
+            entry_stop,
+            row_of,
+            row_events,
+            keep_seen,
+            items,
+            evidence,
+            np.int64(thread),
+            threads,
+        )

@@ -16,81 +16,111 @@ from distgrow.embedding.sharded import ShardedEmbedding
 from distgrow.partition.tree import Tree
 from distgrow.rescoring import counting
 
-PIECE_ROWS = 1 << 18  # up to twice as many stay in one piece, which is the quickest to read
-PASS_EVENTS = 1 << 26  # one pass over the log lists this many, or eight for each row if that is more
+CHUNK_ROWS = 1 << 18  # a shard of up to twice as many stays in one chunk, which is the quickest to read
+PASS_EVENTS = 1 << 26  # one pass over the log indexes this many, or eight for each row if that is more
 
 
-class Piece(NamedTuple):
-    low: int  # its first row
+class TransitionChunk(NamedTuple):
+    """The neighbours of the items in consecutive rows of the table. Each chunk is stored as one file."""
+
+    row_start: int
     offsets: np.ndarray  # [rows + 1] into `entries`
-    entries: np.ndarray  # as `counting.strongest` gives them
-    late: np.ndarray  # [rows] an item's events, each halved for every later one of its user
+    entries: np.ndarray  # as in `counting.Neighbours`
+    late: np.ndarray  # [rows] likewise
+
+    @property
+    def row_end(self) -> int:
+        return self.row_start + len(self.late)
 
 
-def counted(tree: Tree, low: int, high: int, training: Histories) -> Iterator[Piece]:
-    edges = [*range(low, high, PIECE_ROWS if high - low > 2 * PIECE_ROWS else 2 * PIECE_ROWS), high]
-    events = [tree.count[a:b].sum(where=tree.item[a:b] >= 0) for a, b in itertools.pairwise(edges)]
-    passes = offsets_of(np.array(events, np.int64))[:-1] // max(PASS_EVENTS, 8 * (high - low))
-    for number in np.unique(passes):
-        spans = [(edges[n], edges[n + 1]) for n in np.flatnonzero(passes == number)]
-        first = spans[0][0]
-        occurrences = counting.Occurrences.of(training, tree.row, first, spans[-1][1])
-        for a, b in spans:
-            yield _piece(a, *counting.strongest(occurrences, np.arange(a, b) - first, tree))
+def events_per_pass(rows: float) -> float:
+    """How many events one pass over the log indexes, for a shard of this many rows."""
+    return max(PASS_EVENTS, 8 * rows)
 
 
-def _piece(low: int, sizes: np.ndarray, entries: np.ndarray, late: np.ndarray) -> Piece:
-    return Piece(low, offsets_of(sizes), entries, late)
+def counted(tree: Tree, row_start: int, row_end: int, training: Histories) -> Iterator[TransitionChunk]:
+    """Count the neighbours of these rows, a chunk at a time. Several chunks share one pass over the log."""
+    rows = row_end - row_start
+    chunk_rows = CHUNK_ROWS if rows > 2 * CHUNK_ROWS else 2 * CHUNK_ROWS
+    bounds = list(itertools.pairwise([*range(row_start, row_end, chunk_rows), row_end]))
+    chunk_events = [tree.count[start:end].sum(where=tree.item[start:end] >= 0) for start, end in bounds]
+    events_before = offsets_of(np.array(chunk_events, np.int64))[:-1]
+    pass_of_chunk = events_before // events_per_pass(rows)
+
+    for pass_number in np.unique(pass_of_chunk):
+        pass_bounds = [bounds[chunk] for chunk in np.flatnonzero(pass_of_chunk == pass_number)]
+        pass_start = pass_bounds[0][0]
+        pass_end = pass_bounds[-1][1]
+        occurrences = counting.Occurrences.of(training, tree.row, pass_start, pass_end)
+        for start, end in pass_bounds:
+            yield _count_chunk(occurrences, np.arange(start, end) - pass_start, start, tree)
+
+
+def _count_chunk(
+    occurrences: counting.Occurrences, numbers: np.ndarray, row_start: int, tree: Tree
+) -> TransitionChunk:
+    neighbours = counting.strongest(occurrences, numbers, tree)
+    return TransitionChunk(row_start, offsets_of(neighbours.sizes), neighbours.entries, neighbours.late)
 
 
 @dataclass(frozen=True)
 class Transitions:
-    """Every worker asks for the same rows, and gets all of them."""
+    """The neighbours of every item, sharded like the table.
+
+    Its methods are collectives: every worker asks for the same rows, and gets all of them.
+    """
 
     table: ShardedEmbedding
-    pieces: list[Piece]  # they cover this shard
-    release: Callable[[], None] | None = None  # of the pages that a request has read
+    chunks: list[TransitionChunk]  # they cover this worker's shard, and may reach beyond it
+    release_pages: Callable[[], None] | None = None  # of the files that the chunks are mapped from
 
-    def __reduce__(self) -> tuple[type, tuple[ShardedEmbedding, list[Piece]]]:
-        """A copy holds its pieces in memory, so it has no pages to release."""
-        return Transitions, (self.table, self.pieces)
+    def __reduce__(self) -> tuple[type, tuple[ShardedEmbedding, list[TransitionChunk]]]:
+        """A pickled copy holds its chunks in memory, so it has no pages to release."""
+        return Transitions, (self.table, self.chunks)
 
-    def _held(self, rows: np.ndarray) -> Iterator[tuple[Piece, slice, np.ndarray]]:
-        """Each piece, the stretch of the sorted `rows` that this worker holds in it, and their places."""
-        for piece in self.pieces:
-            span = max(piece.low, self.table.row_start), min(piece.low + len(piece.late), self.table.row_end)
-            first, last = np.searchsorted(rows, span)
-            if first < last:
-                yield piece, slice(first, last), rows[first:last] - piece.low
-                if self.release:
-                    self.release()
+    def entries(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`entries, start, stop`: the neighbours of `rows[i]` are `entries[start[i]:stop[i]]`."""
+        if self._is_one_local_chunk:
+            (chunk,) = self.chunks
+            return chunk.entries, chunk.offsets[rows], chunk.offsets[rows + 1]
 
-    def _whole(self, mine: np.ndarray) -> np.ndarray:
-        return self.table.comm.all_reduce(torch.from_numpy(mine)).numpy()
-
-    @property
-    def _at_hand(self) -> bool:
-        return self.table.comm.world_size == len(self.pieces) == 1
-
-    def fetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Entries, and where those of each row start and stop."""
-        if self._at_hand:
-            return self.pieces[0].entries, self.pieces[0].offsets[rows], self.pieces[0].offsets[rows + 1]
-        wanted, places = np.unique(rows, return_inverse=True)
-        sizes, found = np.zeros(len(wanted), np.int64), [np.empty(0, np.int64)]
-        for piece, which, at in self._held(wanted):
-            sizes[which] = piece.offsets[at + 1] - piece.offsets[at]
-            found.append(piece.entries[ranges(piece.offsets[at], sizes[which])])
-        offsets = offsets_of(self._whole(sizes))
+        distinct_rows, inverse = np.unique(rows, return_inverse=True)
+        local_sizes = np.zeros(len(distinct_rows), np.int64)
+        local_entries = [np.empty(0, np.int64)]
+        for chunk, held, chunk_rows in self._local_rows(distinct_rows):
+            local_sizes[held] = chunk.offsets[chunk_rows + 1] - chunk.offsets[chunk_rows]
+            local_entries.append(chunk.entries[ranges(chunk.offsets[chunk_rows], local_sizes[held])])
+        offsets = offsets_of(self._all_reduce(local_sizes))
         entries = np.zeros(offsets[-1], np.int64)
-        entries[ranges(offsets[:-1], sizes)] = np.concatenate(found)
-        return self._whole(entries), offsets[places], offsets[places + 1]
+        entries[ranges(offsets[:-1], local_sizes)] = np.concatenate(local_entries)
+        return self._all_reduce(entries), offsets[inverse], offsets[inverse + 1]
 
     def late(self, rows: np.ndarray) -> np.ndarray:
-        if self._at_hand:
-            return self.pieces[0].late[rows]
-        wanted, places = np.unique(rows, return_inverse=True)
-        late = np.zeros(len(wanted), np.float32)
-        for piece, which, at in self._held(wanted):
-            late[which] = piece.late[at]
-        return self._whole(late)[places]
+        """Each row's events, each halved for every later event of its user."""
+        if self._is_one_local_chunk:
+            return self.chunks[0].late[rows]
+
+        distinct_rows, inverse = np.unique(rows, return_inverse=True)
+        late = np.zeros(len(distinct_rows), np.float32)
+        for chunk, held, chunk_rows in self._local_rows(distinct_rows):
+            late[held] = chunk.late[chunk_rows]
+        return self._all_reduce(late)[inverse]
+
+    @property
+    def _is_one_local_chunk(self) -> bool:
+        return self.table.comm.world_size == 1 and len(self.chunks) == 1
+
+    def _local_rows(self, rows: np.ndarray) -> Iterator[tuple[TransitionChunk, slice, np.ndarray]]:
+        """Each chunk, the slice of the sorted `rows` that this worker holds in it, and their places there."""
+        for chunk in self.chunks:
+            row_start = max(chunk.row_start, self.table.row_start)
+            row_end = min(chunk.row_end, self.table.row_end)
+            first, last = np.searchsorted(rows, (row_start, row_end))
+            if first < last:
+                yield chunk, slice(first, last), rows[first:last] - chunk.row_start
+                if self.release_pages:
+                    self.release_pages()
+
+    def _all_reduce(self, local: np.ndarray) -> np.ndarray:
+        """Each worker has filled in its own rows and left zeros elsewhere, so the sum has every row."""
+        return self.table.comm.all_reduce(torch.from_numpy(local)).numpy()

@@ -5,81 +5,104 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from distgrow.config import DECLARED
+from distgrow.config import changed_settings
 from distgrow.data import ids
 from distgrow.distributed.communicator import Communicator
 from distgrow.embedding.sharded import INITIAL_SCALE
 from distgrow.errors import UserError
 from distgrow.partition import growth
 from distgrow.partition.cooccurrence import event_counts
+from distgrow.partition.tree import Tree
 from distgrow.retrieval.run import Run
 from distgrow.storage import files, tensors
+from distgrow.storage.files import Location
 from distgrow.storage.migrations.runs import rows_manifest
 from distgrow.training import checkpoint
 
-# What the weights' meaning does not depend on.
-_FREE = (
-    "seed",
-    "data.",
-    "train.",
-    "table.",
-    "model.dropout",
-    "model.memory",
-    "fading.guidance",
-    "fading.steps",
-    "fading.ranking",
-)
-_CHOSEN_ANEW = ("data.split", "data.split_at", "train.batch", "train.epochs", "train.max_steps")
+# These follow from the new events, so the parent's values are not taken over.
+_NOT_INHERITED = ("data.split", "data.split_at", "train.batch", "train.epochs", "train.max_steps")
 
 
 def inherited(parent: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The parent's settings under the user's, but for those that follow from the amount of new data."""
-    theirs, asked = parent.settings.flat(), parent.settings.updated(changes).flat()
-    for key in (key for key in changes if asked[key] != theirs[key] and not key.startswith(_FREE)):
+    """The parent's settings with the user's `changes`. A change that its weights depend on is refused."""
+    parent_values = parent.settings.flat()
+    refused = changed_settings(parent.settings, parent.settings.updated(changes), "continue")
+    if refused:
+        key = refused[0]
         raise UserError(
-            f"{key} is {theirs[key]} in {parent.path}, and a run that goes on from it must keep that."
+            f"{key} is {parent_values[key]} in {parent.path}, and a run that goes on from it must keep that."
         )
-    anew = {*_CHOSEN_ANEW, *(["data.keep_seen"] if "data.split" in changes else [])}
-    return {key: theirs[key] for key in DECLARED if key not in anew} | dict(changes)
+    not_inherited = set(_NOT_INHERITED)
+    if "data.split" in changes:  # a split may fix whether seen items are kept
+        not_inherited.add("data.keep_seen")
+    kept = {key: value for key, value in parent_values.items() if key not in not_inherited}
+    return kept | dict(changes)
 
 
 def inherit(run: Run, parent: Run) -> None:
-    """Write the grown tree, and in `start` the parent's checkpoint with rows for the new items."""
-    data, old = run.data, parent.tree
-    number = ids.IdIndex(data.item_ids).find(parent.data.item_ids)
-    counts, cluster = (
-        event_counts(run.split.training(data), len(data.items), Communicator()),
-        np.full(len(data.items), -1),
-    )
-    cluster[number] = old.group[old.row]
-    cluster = growth.placed(cluster, run.split.learned(data), counts, data.vectors, old)
-    tree, source = growth.grown(old, number, cluster, counts)
-    step = next(
-        (step for step in checkpoint.delivered_steps(parent) if checkpoint.is_whole(parent, step)), None
-    )
-    if step is None:
-        raise UserError(f"Every checkpoint of {parent.path} is damaged.")
-    folder, written = checkpoint.folder_of(parent, step), tensors.Checksums()
-    kept, generator = np.flatnonzero(source >= 0), torch.Generator().manual_seed(run.settings.seed)
-    for first, stored in tensors.read_rows(folder, rows_manifest(folder / checkpoint.SHARDS), 0, len(kept)):
-        last = first + len(stored["weight"])
-        low, high = (int(kept[first]) if first else 0), int(kept[last]) if last < len(kept) else len(source)
-        rows, fresh = (
-            torch.from_numpy(source[low:high].astype(np.int64)),
-            torch.from_numpy(source[low:high] < 0),
-        )
-        # A new row is a copy of the row before it, which has the right μ, and then forgets the rest.
-        piece = {name: x[(rows.cummax(0).values - first).clamp_min(0)] for name, x in stored.items()}
-        noise = torch.randn(int(fresh.sum()), piece["weight"].shape[1], generator=generator) * INITIAL_SCALE
-        piece["weight"][fresh] = noise.to(piece["weight"].dtype)
-        piece["moment"].mul_(~fresh)
-        written |= tensors.write(tensors.piece(run.start, low, high), piece)
-    written |= tensors.write(
-        run.start / checkpoint.DENSE, checkpoint.dense_weights(folder, folder / checkpoint.SHARDS)
-    )
+    """Write the run's tree and starting weights: the parent's, with rows for the new items."""
+    tree, source_rows = _grow_tree(run, parent)
+    folder = _whole_checkpoint(parent)
+    checksums = _write_grown_table(run, folder, source_rows)
+    dense_weights = checkpoint.dense_weights(folder, folder / checkpoint.SHARDS)
+    checksums |= tensors.write(run.start / checkpoint.DENSE, dense_weights)
     tensors.write(run.tree_file, tree.arrays())
-    files.write_json(run.start_record, tensors.record_of([written]))
-    run.event_log.add(
-        "grown", items=len(data.items) - len(number), events=int(data.events["new"].to_numpy().sum())
-    )
+    files.write_json(run.start_record, tensors.record_of([checksums]))
+
+    new_items = len(run.data.items) - len(parent.data.items)
+    new_events = int(run.data.events["new"].to_numpy().sum())
+    run.event_log.add("grown", items=new_items, events=new_events)
+
+
+def _grow_tree(run: Run, parent: Run) -> tuple[Tree, np.ndarray]:
+    """The parent's tree with the new items in its clusters, and each row's row in the parent, or −1."""
+    data = run.data
+    parent_tree = parent.tree
+    parent_items = ids.IdIndex(data.item_ids).find(parent.data.item_ids)  # under their new numbers
+    counts = event_counts(run.split.training(data), len(data.items), Communicator())
+    cluster = np.full(len(data.items), -1)
+    cluster[parent_items] = parent_tree.group[parent_tree.row]
+    cluster = growth.placed(cluster, run.split.learned(data), counts, data.vectors, parent_tree)
+    return growth.grown(parent_tree, parent_items, cluster, counts)
+
+
+def _whole_checkpoint(parent: Run) -> Location:
+    """The folder of the parent's delivered checkpoint, or of the latest other one if that is damaged."""
+    for step in checkpoint.delivered_steps(parent):
+        if checkpoint.is_whole(parent, step):
+            return checkpoint.folder_of(parent, step)
+    raise UserError(f"Every checkpoint of {parent.path} is damaged.")
+
+
+def _write_grown_table(run: Run, folder: Location, source_rows: np.ndarray) -> tensors.Checksums:
+    """Copy the table in a checkpoint's `folder`, a file at a time, with the new rows in between."""
+    grown_row_of = np.flatnonzero(source_rows >= 0)
+    parent_rows = len(grown_row_of)
+    manifest = rows_manifest(folder / checkpoint.SHARDS)
+    generator = torch.Generator().manual_seed(run.settings.seed)
+    checksums: tensors.Checksums = {}
+    for parent_start, stored in tensors.read_rows(folder, manifest, 0, parent_rows):
+        parent_end = parent_start + len(stored["weight"])
+        row_start = int(grown_row_of[parent_start]) if parent_start > 0 else 0
+        row_end = int(grown_row_of[parent_end]) if parent_end < parent_rows else len(source_rows)
+        chunk = _grow_chunk(stored, parent_start, source_rows[row_start:row_end], generator)
+        checksums |= tensors.write(tensors.piece(run.start, row_start, row_end), chunk)
+    return checksums
+
+
+def _grow_chunk(
+    stored: dict[str, Tensor], parent_start: int, source_rows: np.ndarray, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """Each of the table's tensors for some rows, from the parent's rows that begin at `parent_start`."""
+    sources = torch.from_numpy(source_rows.astype(np.int64))
+    is_new = sources < 0
+    # A new row starts as a copy of the row before it, whose fading weight μ suits its cluster.
+    copied_rows = (sources.cummax(0).values - parent_start).clamp_min(0)
+    chunk = {name: tensor[copied_rows] for name, tensor in stored.items()}
+    weight = chunk["weight"]
+    noise = torch.randn(int(is_new.sum()), weight.shape[1], generator=generator) * INITIAL_SCALE
+    weight[is_new] = noise.to(weight.dtype)
+    chunk["moment"][is_new] = 0
+    return chunk

@@ -1,54 +1,28 @@
-"""The rules that fill in `auto` settings. They follow the data's size and density, never its name."""
+"""The rules that fill in a recommender's `auto` settings. They follow the data's size and density."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from distgrow.config import FadingSettings, RequestedSettings, Settings, filled
+from distgrow.config import DECLARED, FadingSettings, RequestedSettings, Settings, filled
 from distgrow.data.histories import Histories
 from distgrow.data.sizes import Sizes
 from distgrow.errors import UserError
 
-FLAT_CATALOG = 50_000  # items; a larger catalog gets small, nested clusters
-HALF_CATALOG = 4_000_000  # items; a larger table is kept in bf16
-DENSE = 100  # targets for each item, from which a deeper encoder pays
+LARGE_CATALOG = 50_000  # items; a larger catalog gets small, nested clusters
+BF16_CATALOG = 4_000_000  # items; a larger table is kept in bf16
+FEW_TARGETS = 500_000
+MANY_TARGETS = 5_000_000
+DENSE_TARGETS = 100  # for each item, from which a deeper encoder pays
+LONG_HISTORY = 100  # targets for each user
 LEAST_STEPS = 600
-CONTINUED_STEPS, MOST_CONTINUED_EPOCHS = 150, 5
+CONTINUED_STEPS = 150
+MOST_CONTINUED_EPOCHS = 5
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
-# The splits that reproduce papers fix whether seen items are ranked.
-_KEEP_SEEN = {"leave-one-out": False, "user": True}
 
-
-def _power_of_two(value: float, least: int, most: int) -> int:
-    return int(np.clip(2 ** round(math.log2(value)), least, most))
-
-
-def choose(settings: RequestedSettings, sizes: Sizes) -> dict[str, Any]:
-    items, targets = sizes.items, sizes.targets
-    batch, passes = _power_of_two(4 * math.sqrt(targets), 512, 16384), min(1, 1e6 / targets)
-    large, dense, few = items > FLAT_CATALOG, targets >= DENSE * items, targets <= 5e5
-    long = targets >= 100 * sizes.users
-    epochs = 12 * passes if large and not dense else (24 if dense else 16) * passes**0.85
-    return {
-        # On a large, sparse catalog the table limits accuracy, and a second block only costs time.
-        "model.dim": 128 if large and targets > 5e6 else 64,
-        "model.layers": 3 if dense and not few else 1 if large else 2,
-        "model.history": 10 if settings.data.split == "user" else 100 if long else 50,
-        "model.dropout": 0.0 if targets > 5e6 else 0.4 if few else 0.1 if dense else 0.2,
-        "model.convolution": 2 if dense else 0,
-        "model.cluster_input": 1.0 if large or dense else 0.3,
-        "fading.rank": max(
-            1, round(items / 64 if large else max(min(9, 0.6 * math.sqrt(items)), items / 400))
-        ),
-        "fading.kind": "pointwise" if settings.fading.item_share == FadingSettings.item_share else "hybrid",
-        "fading.offset": True,
-        "table.format": "bf16" if items > HALF_CATALOG else "fp32",
-        "train.batch": batch,
-        "train.epochs": float(np.clip(round(max(epochs, LEAST_STEPS * batch / targets)), 1, 100)),
-        "train.table_lr": 0.15 if large or dense else 0.08,
-        "train.table_decay": 0.4 if large or dense else 0.8,
-    }
+_REPEAT_SAMPLE = 2_000_000  # about this many events are enough to measure that share
+_KEEP_SEEN_OF_SPLIT = {"leave-one-out": False, "user": True}  # as in the papers that these splits reproduce
+_PARTITION_SETTINGS = ("fading.rank", "fading.partition")  # of the `fading` group, both heads read these
 
 
 def resolve(
@@ -58,21 +32,136 @@ def resolve(
     stored: Settings | None,
     continued: bool = False,
 ) -> Settings:
-    """Fill in what is `auto`. A resumed run keeps the choices that it was started with."""
-    if settings.data.keep_seen not in (None, _KEEP_SEEN.get(settings.data.split, settings.data.keep_seen)):
-        verb = "keeps" if _KEEP_SEEN[settings.data.split] else "drops"
-        raise UserError(f"The {settings.data.split} split always {verb} seen items, as published figures do.")
-    if settings.fading.rank is not None and settings.fading.rank > items:
-        raise UserError(f"fading.rank is {settings.fading.rank:,}, but the catalog has only {items:,} items.")
-    sizes, keep_seen = Sizes.of(training, items), _KEEP_SEEN.get(settings.data.split)
-    if keep_seen is None:
-        keep_seen = training[:: max(1, sizes.targets // 2_000_000)].repeat_rate() > REPEAT_RATE
-    choices = choose(settings, sizes) | {"data.keep_seen": keep_seen}
-    if continued:  # the network has little to learn, so few passes do, however few the new events are
-        passes = max(1, CONTINUED_STEPS * choices["train.batch"] / sizes.targets)
-        choices["train.epochs"] = float(min(round(passes), MOST_CONTINUED_EPOCHS))
+    """Fill in what is `auto`. A resumed run keeps the `stored` choices, which it was started with."""
+    _check(settings, items)
+    sizes = Sizes.of(training, items)
+    choices = choose(settings, sizes)
+    choices["data.keep_seen"] = _keep_seen(settings.data.split, training, sizes)
+    if continued:
+        choices["train.epochs"] = _continued_epochs(sizes)
     return filled(settings, choices, stored)
 
 
 def for_sizes(settings: RequestedSettings, sizes: Sizes) -> Settings:
+    """Fill in what follows from the sizes alone, for a plan of a log that may not exist yet."""
     return filled(settings, choose(settings, sizes))
+
+
+def choose(settings: RequestedSettings, sizes: Sizes) -> dict[str, object]:
+    """The value of each `auto` setting that follows from the sizes."""
+    is_large = _is_large(sizes)
+    is_dense = _is_dense(sizes)
+    is_small_and_sparse = not is_large and not is_dense
+    has_default_share = settings.fading.item_share == FadingSettings.item_share
+    return {
+        "model.dim": 128 if is_large and sizes.targets > MANY_TARGETS else 64,
+        "model.layers": _layers(sizes),
+        "model.history": _history(settings.data.split, sizes),
+        "model.dropout": _dropout(sizes),
+        "model.convolution": 2 if is_dense else 0,
+        "model.cluster_input": 0.3 if is_small_and_sparse else 1.0,
+        "fading.rank": _clusters(sizes),
+        "fading.kind": "pointwise" if has_default_share else "hybrid",
+        "fading.offset": True,
+        "table.format": "bf16" if sizes.items > BF16_CATALOG else "fp32",
+        "train.batch": _batch(sizes),
+        "train.epochs": _epochs(sizes),
+        "train.table_lr": 0.08 if is_small_and_sparse else 0.15,
+        "train.table_decay": 0.8 if is_small_and_sparse else 0.4,
+    }
+
+
+def unused_settings(settings: Settings) -> dict[str, list[str]]:
+    """The settings that have no effect on this recommender, under the reason why."""
+    unused = {"on a recommender": [key for key in DECLARED if key.startswith("rerank.")]}
+    fading = settings.fading
+    if settings.model.head != "ratio":
+        diffusion = [key for key in DECLARED if key.startswith("fading.") and key not in _PARTITION_SETTINGS]
+        unused["without model.head=ratio"] = diffusion
+        return unused
+    if fading.kind == "pointwise":
+        unused["with fading.kind=pointwise"] = ["fading.item_share"]
+    if fading.kind == "pairwise":
+        unused["with fading.kind=pairwise"] = ["fading.item_share", "fading.offset"]
+    if fading.schedule == "loglinear":
+        unused["with fading.schedule=loglinear"] = ["fading.sigma_max"]
+    return unused
+
+
+def _check(settings: RequestedSettings, items: int) -> None:
+    split = settings.data.split
+    keep_seen = _KEEP_SEEN_OF_SPLIT.get(split)
+    if keep_seen is not None and settings.data.keep_seen not in (None, keep_seen):
+        verb = "keeps" if keep_seen else "drops"
+        raise UserError(f"The {split} split always {verb} seen items, as published figures do.")
+    clusters = settings.fading.rank
+    if clusters is not None and clusters > items:
+        raise UserError(f"fading.rank is {clusters:,}, but the catalog has only {items:,} items.")
+
+
+def _is_large(sizes: Sizes) -> bool:
+    return sizes.items > LARGE_CATALOG
+
+
+def _is_dense(sizes: Sizes) -> bool:
+    return sizes.targets >= DENSE_TARGETS * sizes.items
+
+
+def _layers(sizes: Sizes) -> int:
+    if _is_dense(sizes) and sizes.targets > FEW_TARGETS:
+        return 3
+    # On a large, sparse catalog the table limits accuracy, and a second block only costs time.
+    return 1 if _is_large(sizes) else 2
+
+
+def _history(split: str, sizes: Sizes) -> int:
+    if split == "user":  # the paper's protocol
+        return 10
+    return 100 if sizes.targets >= LONG_HISTORY * sizes.users else 50
+
+
+def _dropout(sizes: Sizes) -> float:
+    if sizes.targets > MANY_TARGETS:
+        return 0.0
+    if sizes.targets <= FEW_TARGETS:
+        return 0.4
+    return 0.1 if _is_dense(sizes) else 0.2
+
+
+def _clusters(sizes: Sizes) -> int:
+    if _is_large(sizes):
+        return round(sizes.items / 64)
+    least = min(9, 0.6 * math.sqrt(sizes.items))
+    return max(1, round(max(least, sizes.items / 400)))
+
+
+def _batch(sizes: Sizes) -> int:
+    """The power of two that is nearest to 4·√targets, within bounds."""
+    exponent = round(math.log2(4 * math.sqrt(sizes.targets)))
+    return int(np.clip(2**exponent, 512, 16384))
+
+
+def _epochs(sizes: Sizes) -> float:
+    """Fewer passes over a log of more than a million targets, and enough over a small one."""
+    shrinkage = min(1, 1e6 / sizes.targets)
+    if _is_dense(sizes):
+        epochs = 24 * shrinkage**0.85
+    elif _is_large(sizes):
+        epochs = 12 * shrinkage
+    else:
+        epochs = 16 * shrinkage**0.85
+    least_epochs = LEAST_STEPS * _batch(sizes) / sizes.targets
+    return float(np.clip(round(max(epochs, least_epochs)), 1, 100))
+
+
+def _continued_epochs(sizes: Sizes) -> float:
+    """A trained network has little to learn, so a few passes do, however few the new events are."""
+    epochs = max(1, CONTINUED_STEPS * _batch(sizes) / sizes.targets)
+    return float(min(round(epochs), MOST_CONTINUED_EPOCHS))
+
+
+def _keep_seen(split: str, training: Histories, sizes: Sizes) -> bool:
+    if split in _KEEP_SEEN_OF_SPLIT:
+        return _KEEP_SEEN_OF_SPLIT[split]
+    stride = max(1, sizes.targets // _REPEAT_SAMPLE)
+    return training[::stride].repeat_rate() > REPEAT_RATE

@@ -1,5 +1,7 @@
 """Open a run's model for ranking."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 from distgrow.distributed.communicator import Communicator
@@ -14,19 +16,21 @@ if TYPE_CHECKING:
 
 
 def load_network(run: Run, comm: Communicator) -> tuple[RetrievalModel, int]:
-    """And the step of its checkpoint."""
+    """The run's trained network, sharded over the workers, and the step of its checkpoint."""
     steps = checkpoint.delivered_steps(run.expect(RECOMMENDER))
-    network = RetrievalModel(run.settings.updated({"train.kernels": "auto"}), run.tree, comm)
+    # The kernels that it trained with may not suit this machine.
+    settings = run.settings.updated({"train.kernels": "auto"})
+    network = RetrievalModel(settings, run.tree, comm)
     step = checkpoint.load(run, steps, network)
     if run.data.vectors is not None:
         impute(network.table, run.data.vectors)
     return network, step
 
 
-def with_rescorer(run: Run, network: RetrievalModel) -> "RetrievalModel | RescoredModel":
-    """What the run recommends with: the memory joins in where validation has agreed."""
+def with_rescorer(run: Run, network: RetrievalModel) -> RetrievalModel | RescoredModel:
+    """What the run recommends with: the network, and its rescorer if validation found that better."""
     if not run.rescorer_report().get("used"):
         return network
-    from distgrow.retrieval import rescorer_files
+    from distgrow.rescoring import storage  # it needs Numba, which the network alone may not
 
-    return rescorer_files.load(run, network)
+    return storage.load(run, network, has_item_vectors=run.data.vectors is not None)

@@ -1,7 +1,7 @@
 """What a job needs of each worker, from the log's size and the settings alone.
 
-Memory is a process's peak resident size. The constants are measured: `python -m benchmarks.scale` compares
-them with real runs.
+All sizes are in bytes, and memory is a process's peak resident size. The constants are measured:
+`python -m benchmarks.scale` compares them with real runs.
 """
 
 import math
@@ -16,18 +16,27 @@ from distgrow.embedding.placement import ROOM, row_bytes
 from distgrow.errors import UserError
 from distgrow.partition import cooccurrence
 from distgrow.partition.tree import level_sizes
-from distgrow.rescoring.transitions import PASS_EVENTS, PIECE_ROWS
+from distgrow.rescoring.counting import NEIGHBOURS
+from distgrow.rescoring.transitions import CHUNK_ROWS, events_per_pass
 
 USUAL_EVENTS = 20  # of a user, where the number of users is not given
-SMALL_PARTITION = 2 << 30  # bytes
+SMALL_PARTITION = 2 << 30
+
 _MIB = 1 << 20
-_PROCESS, _RAY_AND_DEEPSPEED = 520 * _MIB, 200 * _MIB
+_PROCESS = 520 * _MIB  # Python with torch and the other libraries
+_RAY_AND_DEEPSPEED = 200 * _MIB
+_STEP_OVERHEAD = 100 * _MIB
+_GATE_FITTING = 150 * _MIB
+_GPU_OVERHEAD = 1024 * _MIB
 _IMBALANCE = 1.03  # the largest shard over the mean
+_ENTRY_BYTES = 8  # of one neighbour of an item, in the rescorer's counts
+_ENTRIES_PER_EVENT = 7
+_MOST_SUGGESTED_WORKERS = 256
 
 
 @dataclass(frozen=True)
 class ResourcePlan:
-    """Bytes, of the busiest worker."""
+    """What the busiest worker of a job needs, in bytes."""
 
     workers: int
     table: int  # its share of the rows, with their optimizer state
@@ -46,126 +55,200 @@ class ResourcePlan:
         return {"memory": self.memory, **asdict(self)}
 
 
-def partition_bytes(sizes: Sizes, settings: Settings, workers: int) -> float:
-    width, levels = settings.model.partition_width, level_sizes(settings.fading.rank)
-    windows = sizes.events / cooccurrence.WINDOW + sizes.users / 2
-    kept = min(1, cooccurrence.most_windows(sizes.items) / windows) / workers
-    index = 4 * kept * sizes.events + 20 * min(sizes.items, kept * sizes.events)
-    lot = min(sizes.items, max(cooccurrence.CHUNK_NUMBERS / width, 1.5 * sizes.items / levels[0]))
-    centres = 2 * width * kept * windows
-    return 4 * sizes.items + index + max(2 * centres, centres + 12 * sizes.items + 20 * width * lot)
+def estimate(sizes: Sizes, settings: Settings, workers: int) -> ResourcePlan:
+    job = _Job(sizes, settings, workers)
+    stages = {}
+    if workers == 1 or not is_small(sizes, settings):
+        stages["partition"] = round(job.partition_peak())
+    stages["training"] = round(job.training_peak())
+    if settings.model.memory:
+        stages["transition memory"] = round(job.rescorer_peak())
+    return ResourcePlan(
+        workers=workers,
+        table=round(job.table_shard()),
+        stages=stages,
+        mapped=round(job.mapped_files()),
+        gpu=round(job.gpu_peak()),
+        sent_per_target=round(job.sent_per_target()),
+        sent_per_step=round(job.sent_per_step()),
+        storage=round(job.run_folder()),
+    )
 
 
 def is_small(sizes: Sizes, settings: Settings) -> bool:
     """Whether the command makes the partition itself, while the workers start."""
-    return partition_bytes(sizes, settings, 1) < SMALL_PARTITION
+    return _Job(sizes, settings, workers=1).partition_arrays() < SMALL_PARTITION
 
 
-def estimate(sizes: Sizes, settings: Settings, workers: int) -> ResourcePlan:
-    dim, batch, levels = (
-        settings.model.dim,
-        settings.train.batch,
-        level_sizes(settings.fading.rank),
-    )
-    all_rows, layers = sizes.items + sum(levels[1:]), settings.model.layers
-    rows = (
-        all_rows / min(workers, levels[0] if levels[0] > 1 else workers) * (_IMBALANCE if workers > 1 else 1)
-    )
-    table, base = (
-        rows * row_bytes(dim, settings.table.format),
-        _PROCESS + _RAY_AND_DEEPSPEED * (workers > 1),
-    )
-    log = 4 * sizes.events + 16 * sizes.users
-    mapped = log + 4 * sizes.items + 17 * rows
-    step = batch / workers * dim * (40 * layers + 30 * len(levels)) + 100 * _MIB
-    resident = 0 if settings.table.place == "disk" else table
-    stages = {
-        "training": base + mapped + 40 * sizes.users + resident + step,
-    }
-    if workers == 1 or not is_small(sizes, settings):
-        stages = {
-            "partition": base + log + 8 * sizes.users + partition_bytes(sizes, settings, workers),
-            **stages,
-        }
-    if settings.model.memory:
-        piece = 8 * min(7 * sizes.events / workers, 32 * min(rows, 2 * PIECE_ROWS))
-        listed = min(sizes.events / workers, max(PASS_EVENTS, 8 * rows))
-        stages["transition memory"] = (
-            base + mapped + max(8 * (listed + rows) + 2 * piece, resident + 150 * _MIB)
-        )
-    dense = 4 * dim * (levels[0] + dim * (8 * layers + 1 + len(levels)))
-    # An input's vector and a user's each travel, and so do their gradients. One cluster spans all workers.
-    per_target = (4 * 2 * dim + 32) * (workers - 1) / workers + (6 * dim + 24) * (workers - 1) * (
-        levels[0] == 1
-    )
-    neighbours = 8 * min(7 * sizes.events, 32 * sizes.items) * settings.model.memory
-    return ResourcePlan(
-        workers,
-        round(table),
-        {stage: round(size) for stage, size in stages.items()},
-        round(mapped),
-        round(table + step + (16 + 16 * len(levels)) * sizes.items * (workers == 1) + 1024 * _MIB),
-        round(per_target),
-        round(per_target * batch / workers + 2 * dense * (workers - 1) / workers),
-        round(
-            all_rows * (3 * table / rows + 2 * settings.model.partition_width + 37)
-            + 12 * sizes.events
-            + neighbours
-        ),
-    )
+class _Job:
+    """The terms of a plan. Each method gives bytes, for the busiest worker."""
 
+    def __init__(self, sizes: Sizes, settings: Settings, workers: int) -> None:
+        self.sizes = sizes
+        self.settings = settings
+        self.workers = workers
+        self.levels = level_sizes(settings.fading.rank)
+        self.top_clusters = self.levels[0]
+        self.table_rows = sizes.items + sum(self.levels[1:])
+        # A shard is made of whole top clusters. Only a lone cluster is spread over the workers.
+        shards = min(workers, self.top_clusters) if self.top_clusters > 1 else workers
+        self.shard_rows = self.table_rows / shards
+        if workers > 1:
+            self.shard_rows *= _IMBALANCE
 
-def _needed(sizes: Sizes, settings: Settings, workers: int, device: str) -> float:
-    """Host memory that no paging can spare."""
-    plan, table = estimate(sizes, settings, workers), settings.table
-    if device == "cuda" and table.place in ("auto", "device"):
-        card = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else math.inf
-        if table.place == "device" and plan.gpu > card:
-            return math.inf
-        if table.place == "device" or plan.table < ROOM * card:
-            plan = estimate(sizes, settings.updated({"table.place": "disk"}), workers)
-    return plan.memory - plan.mapped
+    def process(self) -> float:
+        return _PROCESS + _RAY_AND_DEEPSPEED if self.workers > 1 else _PROCESS
+
+    def log(self) -> float:
+        """Each event's item, and each user's bounds."""
+        return 4 * self.sizes.events + 16 * self.sizes.users
+
+    def mapped_files(self) -> float:
+        """The log, each item's row, and the shard's part of the tree."""
+        return self.log() + 4 * self.sizes.items + 17 * self.shard_rows
+
+    def table_shard(self) -> float:
+        return self.shard_rows * row_bytes(self.settings.model.dim, self.settings.table.format)
+
+    def resident_table(self) -> float:
+        return 0 if self.settings.table.place == "disk" else self.table_shard()
+
+    def activations(self) -> float:
+        model = self.settings.model
+        targets = self.settings.train.batch / self.workers
+        return targets * model.dim * (40 * model.layers + 30 * len(self.levels)) + _STEP_OVERHEAD
+
+    def partition_arrays(self) -> float:
+        """What the co-occurrence embedding and k-means hold at their peak."""
+        sizes = self.sizes
+        width = self.settings.model.partition_width
+        windows = sizes.events / cooccurrence.WINDOW + sizes.users / 2
+        kept_share = min(1, cooccurrence.most_windows(sizes.items) / windows) / self.workers
+        kept_events = kept_share * sizes.events
+        window_index = 4 * kept_events + 20 * min(sizes.items, kept_events)
+        window_vectors = 2 * width * kept_share * windows
+
+        largest_top_cluster = 1.5 * sizes.items / self.top_clusters
+        chunk_items = min(sizes.items, max(cooccurrence.CHUNK_NUMBERS / width, largest_top_cluster))
+        embedding = 2 * window_vectors
+        clustering = window_vectors + 12 * sizes.items + 20 * width * chunk_items
+        return 4 * sizes.items + window_index + max(embedding, clustering)
+
+    def partition_peak(self) -> float:
+        return self.process() + self.log() + 8 * self.sizes.users + self.partition_arrays()
+
+    def training_peak(self) -> float:
+        shuffled_users = 40 * self.sizes.users
+        held = self.process() + self.mapped_files() + shuffled_users
+        return held + self.resident_table() + self.activations()
+
+    def rescorer_peak(self) -> float:
+        """The counting ends before the table is loaded to fit the gate."""
+        shard_events = self.sizes.events / self.workers
+        chunk_rows = min(self.shard_rows, 2 * CHUNK_ROWS)
+        chunk = _ENTRY_BYTES * min(_ENTRIES_PER_EVENT * shard_events, NEIGHBOURS * chunk_rows)
+        indexed_events = min(shard_events, events_per_pass(self.shard_rows))
+        counting = 8 * (indexed_events + self.shard_rows) + 2 * chunk
+        fitting = self.resident_table() + _GATE_FITTING
+        return self.process() + self.mapped_files() + max(counting, fitting)
+
+    def gpu_peak(self) -> float:
+        # A lone worker plans its steps on the device, so the tree lies there too.
+        tree = (16 + 16 * len(self.levels)) * self.sizes.items if self.workers == 1 else 0
+        return self.table_shard() + self.activations() + tree + _GPU_OVERHEAD
+
+    def sent_per_target(self) -> float:
+        dim = self.settings.model.dim
+        others = self.workers - 1
+        # An input's vector and a user's each travel, and so do their gradients.
+        sent = (8 * dim + 32) * others / self.workers
+        if self.top_clusters == 1:  # every worker then scores a part of the cluster, for every target
+            sent += (6 * dim + 24) * others
+        return sent
+
+    def sent_per_step(self) -> float:
+        model = self.settings.model
+        matrices = 8 * model.layers + 1 + len(self.levels)
+        dense_gradients = 4 * model.dim * (self.top_clusters + model.dim * matrices)
+        all_reduce = 2 * dense_gradients * (self.workers - 1) / self.workers
+        return self.sent_per_target() * self.settings.train.batch / self.workers + all_reduce
+
+    def run_folder(self) -> float:
+        """Of the whole job, not of one worker."""
+        sizes = self.sizes
+        model = self.settings.model
+        checkpoints = 3 * row_bytes(model.dim, self.settings.table.format)
+        starting_vector = 2 * model.partition_width
+        tree_and_id = 37
+        total = self.table_rows * (checkpoints + starting_vector + tree_and_id) + 12 * sizes.events
+        if model.memory:
+            total += _ENTRY_BYTES * min(_ENTRIES_PER_EVENT * sizes.events, NEIGHBOURS * sizes.items)
+        return total
 
 
 def fits(sizes: Sizes, settings: Settings, workers: int, device: str, host_bytes: float) -> bool:
-    return _needed(sizes, settings, workers, device) <= host_bytes
+    """Whether workers that each have `host_bytes` of memory can hold the job."""
+    return _least_host_bytes(sizes, settings, workers, device) <= host_bytes
 
 
 def check(sizes: Sizes, settings: Settings, workers: int, device: str, host_bytes: float) -> None:
     """Refuse a job whose workers, with `host_bytes` each, could not hold it, and say what they could."""
-    if fits(sizes, settings, workers, device, host_bytes):
+    needed = _least_host_bytes(sizes, settings, workers, device)
+    if needed <= host_bytes:
         return
-    dim, heads, given = settings.model.dim, settings.model.heads, settings.flat()
-    smaller = [
-        {"table.format": "bf16", "model.dim": d}
-        for d in (dim, 256, 128, 64, 32)
-        if d <= dim and d % (2 * heads) == 0
-    ]
-    elsewhere: list[dict[str, Any]] = [{"table.place": "host"}, {"table.place": "disk"}]
-    ways = []
-    for options in (smaller, elsewhere):
-        fitting = (
-            each for each in options if fits(sizes, settings.updated(each), workers, device, host_bytes)
-        )
-        if changes := next(fitting, None):
-            ways.append(
-                " ".join(f"--set {key}={value}" for key, value in changes.items() if given[key] != value)
-            )
-    if enough := next(
-        (n for n in range(workers + 1, 257) if fits(sizes, settings, n, device, host_bytes)), None
-    ):
-        ways.append(f"{enough} workers that each have that much (--workers {enough} --address CLUSTER)")
-    needed, who = (
-        _needed(sizes, settings, workers, device),
-        f"each of {workers} workers" if workers > 1 else "its worker",
-    )
-    problem = "its table is too large for the GPU"
     if math.isfinite(needed):
+        who = f"each of {workers} workers" if workers > 1 else "its worker"
         problem = f"{who} needs {amount(needed)} of memory and can have {amount(host_bytes)}"
-    remedy = f"It would with {', or with '.join(ways)}" if ways else "It needs machines with more memory"
-    raise UserError(f"This job cannot fit: {problem}. {remedy}. `distgrow plan` has the details.")
+    else:
+        problem = "its table is too large for the GPU"
+    remedies = _remedies(sizes, settings, workers, device, host_bytes)
+    advice = (
+        f"It would with {', or with '.join(remedies)}" if remedies else "It needs machines with more memory"
+    )
+    raise UserError(f"This job cannot fit: {problem}. {advice}. `distgrow plan` has the details.")
+
+
+def _least_host_bytes(sizes: Sizes, settings: Settings, workers: int, device: str) -> float:
+    """The host memory that no paging can spare. It is infinite if the table must lie on too small a GPU."""
+    plan = estimate(sizes, settings, workers)
+    place = settings.table.place
+    if device == "cuda" and place in ("auto", "device"):
+        gpu_bytes = (
+            torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else math.inf
+        )
+        if place == "device" and plan.gpu > gpu_bytes:
+            return math.inf
+        if place == "device" or plan.table < ROOM * gpu_bytes:
+            # A table on the GPU takes no more of the host's memory than one on disk.
+            plan = estimate(sizes, settings.updated({"table.place": "disk"}), workers)
+    return plan.memory - plan.mapped
+
+
+def _remedies(sizes: Sizes, settings: Settings, workers: int, device: str, host_bytes: float) -> list[str]:
+    """The mildest change of each kind that lets the job fit: a smaller table, another place, more workers."""
+    model = settings.model
+    dims = [dim for dim in (model.dim, 256, 128, 64, 32) if dim <= model.dim and dim % (2 * model.heads) == 0]
+    smaller: list[dict[str, object]] = [{"table.format": "bf16", "model.dim": dim} for dim in dims]
+    elsewhere: list[dict[str, object]] = [{"table.place": "host"}, {"table.place": "disk"}]
+    current = settings.flat()
+
+    remedies = []
+    for options in (smaller, elsewhere):
+        for changes in options:
+            if fits(sizes, settings.updated(changes), workers, device, host_bytes):
+                flags = [f"--set {key}={value}" for key, value in changes.items() if current[key] != value]
+                remedies.append(" ".join(flags))
+                break
+    for more in range(workers + 1, _MOST_SUGGESTED_WORKERS + 1):
+        if fits(sizes, settings, more, device, host_bytes):
+            remedies.append(f"{more} workers that each have that much (--workers {more} --address CLUSTER)")
+            break
+    return remedies
 
 
 def amount(size: float) -> str:
-    power = min(4, int(math.log2(max(1, size)) // 10))
-    return f"{size / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    """Bytes as a person reads them, such as `1.5 GiB`."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(len(units) - 1, int(math.log2(max(1, size)) // 10))
+    decimals = 1 if power else 0
+    return f"{size / 1024**power:,.{decimals}f} {units[power]}"

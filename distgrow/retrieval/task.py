@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distgrow.config import Settings, requested
+from distgrow.config import RequestedSettings, Settings, requested
 from distgrow.data import prepared
 from distgrow.data.batches import Batches
 from distgrow.data.prepared import Prepared
@@ -25,31 +25,51 @@ from distgrow.storage import tensors
 from distgrow.storage.run_folder import RECOMMENDER, RunFolder
 from distgrow.training import checkpoint
 from distgrow.training.schedule import validation_interval
+from distgrow.training.unused_settings import warn_of_unused
+
+_VALIDATED_EVENTS = 2 * SAMPLED_USERS  # the most that are ranked at each validation during training
 
 
 class EventDataModule:
-    """With a `parent`, the data is the join of its data and newer events."""
+    """A recommender's `DataModule`: a prepared log, and its split.
+
+    With a `parent`, the run continues that one, and the log is the parent's joined with newer events.
+    """
 
     kind = RECOMMENDER
     sizes: Sizes | None = None
 
     def __init__(self, data: Prepared, parent: Run | None = None) -> None:
-        self.data, self._parent, self.fingerprint = data, parent, data.fingerprint
+        self.data = data
+        self.fingerprint = data.fingerprint
         self.parent = checkpoint.identity(parent) if parent else None
+        self._parent_run = parent
 
     def resolve_settings(self, changes: Mapping[str, Any], stored: Settings | None) -> Settings:
-        asked, data = requested(changes), self.data
-        if data.new is not None and self._parent is None and stored is None:
+        data = self.data
+        asked = self._requested(changes)
+        is_continued = data.new is not None
+        if is_continued and self._parent_run is None and stored is None:
             raise UserError("This is the data of a run that continued another. Give its log, and --from.")
-        if "data.split" not in changes and "part" in data.events.column_names:
-            asked = asked.updated({"data.split": "given"})
-        elif "data.split" not in changes and asked.data.split_at is not None:
-            asked = asked.updated({"data.split": "time"})
         self.split = make_split(data, asked)
         self.sizes = Sizes.of(self.split.training(data), len(data.items))
-        return defaults.resolve(
-            asked, self.split.learned(data), len(data.items), stored, data.new is not None
-        )
+        settings = defaults.resolve(asked, self.split.learned(data), len(data.items), stored, is_continued)
+
+        inherited = self._parent_run.settings if self._parent_run else None
+        choices = defaults.choose(asked, self.sizes)
+        warn_of_unused(settings, defaults.unused_settings(settings), choices, earlier=[stored, inherited])
+        return settings
+
+    def _requested(self, changes: Mapping[str, Any]) -> RequestedSettings:
+        """Where the user names no split, held-out files or a moment to split at imply one."""
+        asked = requested(changes)
+        if "data.split" in changes:
+            return asked
+        if "part" in self.data.events.column_names:
+            return asked.updated({"data.split": "given"})
+        if asked.data.split_at is not None:
+            return asked.updated({"data.split": "time"})
+        return asked
 
     def store(self, run: RunFolder) -> None:
         if not prepared.is_prepared(run.data_folder):
@@ -58,35 +78,42 @@ class EventDataModule:
             tensors.write(run.split_file, self.split.arrays())
 
     def release(self, folder: RunFolder) -> None:
+        """Let go of the data. While the workers start, grow the parent's catalog or partition a small one."""
         run = Run(folder.path, folder.token, folder.shared)
         del self.data, self.split  # the run's own copy is memory-mapped
         release_memory()
         reuse_memory()
-        settings = run.settings.data
-        logger.info(
-            "Split: %s, with seen items %s.", settings.split, "kept" if settings.keep_seen else "dropped"
-        )
-        if partitioning.lacks_catalog(run):
-            if self._parent:
-                continuing.inherit(run, self._parent)
-            elif self.sizes and planning.is_small(self.sizes, run.settings):
-                partitioning.partition(run, Communicator())
+        seen_items = "kept" if run.settings.data.keep_seen else "dropped"
+        logger.info("Split: %s, with seen items %s.", run.settings.data.split, seen_items)
+        if not partitioning.lacks_catalog(run):
+            return
+        if self._parent_run:
+            continuing.inherit(run, self._parent_run)
+        elif self.sizes and planning.is_small(self.sizes, run.settings):
+            partitioning.partition(run, Communicator())
 
 
 class RetrievalValidator:
+    """A recommender's `Validator`: the network's metrics on a sample of the validation events."""
+
     def __init__(self, run: Run, network: RetrievalModel, steps_per_epoch: int = 1) -> None:
-        self._cases = cases(run.data, np.sort(run.validation_order()[: 2 * SAMPLED_USERS]))
-        self._ranker, self._drop_seen = TopK(network), not run.settings.data.keep_seen
-        self.interval = validation_interval(steps_per_epoch, run.settings.train.batch, len(self._cases[1]))
+        sample = np.sort(run.validation_order()[:_VALIDATED_EVENTS])
+        self._histories, self._targets = cases(run.data, sample)
+        self._top_k = TopK(network)
+        self._drop_seen = not run.settings.data.keep_seen
+        self.interval = validation_interval(steps_per_epoch, run.settings.train.batch, len(sample))
 
     def __call__(self) -> dict[str, float]:
-        return metrics.means(metrics.model_ranks(self._ranker, *self._cases, self._drop_seen))
+        ranks = metrics.model_ranks(self._top_k, self._histories, self._targets, self._drop_seen)
+        return metrics.means(ranks)
 
 
 @dataclass
 class RetrievalTask:
+    """A recommender's `Task`: partition the catalog, train the network, and then add the rescorer."""
+
     run: Run
-    watched: str = "ndcg@10"
+    watched: str = metrics.HEADLINE
 
     def prepare(self, comm: Communicator) -> None:
         if comm.run_on_rank0(lambda: partitioning.lacks_catalog(self.run)):
@@ -99,10 +126,11 @@ class RetrievalTask:
         return RetrievalModel(self.run.settings, self.run.tree, comm)
 
     def initialise(self, network: RetrievalModel) -> None:
-        if self.run.data.new is None:
-            network.initialise(self.run.starting_vectors)
-        else:
+        is_continued = self.run.data.new is not None
+        if is_continued:
             checkpoint.fill_from(self.run.start_record, self.run.start, network)
+        else:
+            network.initialise(self.run.starting_vectors)
 
     def validation(self, network: RetrievalModel, steps_per_epoch: int) -> RetrievalValidator:
         return RetrievalValidator(self.run, network, steps_per_epoch)
@@ -114,10 +142,8 @@ class RetrievalTask:
         rescorer.add_rescorer(self.run, comm)
 
     def score(self, best: dict[str, float]) -> float:
-        judged = self.run.rescorer_report()  # on more events, with the memory and without
-        return float(
-            max(
-                (judged[name][self.watched] for name in ("mixture", "network") if name in judged),
-                default=best[self.watched],
-            )
-        )
+        # Where the rescorer was judged, the model was scored on more events, with the rescorer and without.
+        report = self.run.rescorer_report()
+        if "mixture" not in report:
+            return best[self.watched]
+        return float(max(report["mixture"][self.watched], report["network"][self.watched]))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from distgrow.distributed.communicator import Communicator
+from distgrow.rerank.task import RerankTask
 from distgrow.retrieval.run import Run
 from distgrow.retrieval.task import RetrievalTask
 from distgrow.storage.run_folder import RERANKER
@@ -12,13 +13,11 @@ from distgrow.training.task import Task
 
 
 def task_of(run: Run) -> Task:
-    if run.kind != RERANKER:
-        return RetrievalTask(run)
-    from distgrow.rerank.task import RerankTask
-
-    return RerankTask.of(run)
+    if run.kind == RERANKER:
+        return RerankTask.of(run)
+    return RetrievalTask(run)
 
 
 def train(run: Run, comm: Communicator, context: WorkerContext) -> dict[str, Any]:
-    """What each worker of a training job runs."""
+    """What each worker of a training job runs. Returns the state that training reached."""
     return loop.train(run, comm, task_of(run), context)

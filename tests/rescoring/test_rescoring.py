@@ -16,9 +16,9 @@ from distgrow.distributed.communicator import Communicator
 from distgrow.embedding.topk import log_probabilities
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
-from distgrow.rescoring import counting, shortlist, transitions
+from distgrow.rescoring import counting, shortlist, storage, transitions
 from distgrow.rescoring.gate import INPUTS, Gate
-from distgrow.retrieval import defaults, rescorer_files
+from distgrow.retrieval import defaults
 from distgrow.retrieval.run import Run
 from tests import tiny
 
@@ -72,7 +72,7 @@ def test_an_item_keeps_its_strongest_neighbours_with_their_counts(seed):
 @pytest.mark.parametrize("keep_seen", [False, True])
 def test_the_shortlist_adds_the_items_that_the_counts_favour(keep_seen):
     mixture, histories, likeliest = mixed({}), log(1, 8), np.arange(8 * 32).reshape(8, 32) % ITEMS
-    tree, (piece,) = mixture.tree, mixture.transitions.pieces
+    tree, (piece,) = mixture.tree, mixture.transitions.chunks
     items, evidence = shortlist.shortlist(mixture.transitions, histories, likeliest, keep_seen)
     for user in range(8):
         history, strength, lately = (
@@ -89,7 +89,7 @@ def test_the_shortlist_adds_the_items_that_the_counts_favour(keep_seen):
         for column, wanted in ((shortlist.STRENGTH, strength), (shortlist.LATELY_SEEN, lately)):
             np.testing.assert_allclose(evidence[user, listed, column], wanted[items[user, listed]], rtol=1e-4)
         pull = np.delete(strength + lately, [*likeliest[user], *([] if keep_seen else history)])
-        best = np.sort(pull[pull > 0])[::-1][: shortlist.FROM_MEMORY]
+        best = np.sort(pull[pull > 0])[::-1][: shortlist.FROM_COUNTS]
         np.testing.assert_allclose((strength + lately)[items[user, listed][32:]], best, rtol=1e-4)
 
 
@@ -171,9 +171,9 @@ def test_the_mean_of_gates_takes_raw_inputs():
 def test_a_memory_counted_in_many_pieces_and_passes_gives_the_same_lists(trained, tmp_path, monkeypatch):
     run = shutil.copytree(trained, tmp_path / "run")
     shutil.rmtree(run / "memory")
-    monkeypatch.setattr(transitions, "PIECE_ROWS", 41)
+    monkeypatch.setattr(transitions, "CHUNK_ROWS", 41)
     monkeypatch.setattr(transitions, "PASS_EVENTS", 5000)
-    monkeypatch.setattr(rescorer_files, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(storage, "_RESIDENT_BYTES", 0)
     found = distgrow.train(run / "data", run).recommend()
     assert len(list(run.glob("memory/rows-*"))) == 8 and Run(run).rescorer_report()["used"]
     assert found == distgrow.load(trained).recommend()

@@ -41,9 +41,19 @@ def test_a_target_outside_the_list_is_a_miss_and_stays_in_the_mean():
 
 
 def test_copies_of_one_users_events_do_not_narrow_the_interval():
-    ranks, users = np.array([1, 21] * 50), np.arange(100)
-    assert metrics.intervals(ranks, users)["hr@10"] == pytest.approx([0.402, 0.598])
-    assert metrics.intervals(ranks.repeat(5), users.repeat(5))["hr@10"] == pytest.approx([0.402, 0.598])
+    ranks = np.array([1, 21] * 50)
+    users = np.arange(100)
+    margin = 1.96 * np.std(ranks == 1, ddof=1) / 100**0.5
+    expected = pytest.approx([0.5 - margin, 0.5 + margin])
+    assert metrics.intervals(ranks, users)["hr@10"] == expected
+    assert metrics.intervals(ranks.repeat(5), users.repeat(5))["hr@10"] == expected
+
+
+def test_an_interval_has_width_even_where_the_events_show_no_spread():
+    misses = np.full(100, metrics.MISS)
+    assert metrics.intervals(misses, np.arange(100))["hr@10"] == [0, 0.03]
+    of_one_user = np.zeros(2, int)
+    assert metrics.intervals(np.array([1, 21]), of_one_user)["hr@10"] == [0, 1]
 
 
 def rank_among(scores, target, seen, slack=0.0):

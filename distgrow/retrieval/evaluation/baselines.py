@@ -1,4 +1,7 @@
-"""Popularity and transition counts, from training events only. Each gives lists as `Ranker.rank` does."""
+"""The simple rules that a model is compared with: popularity, and transition counts.
+
+Both learn from the training events only.
+"""
 
 from collections.abc import Callable
 
@@ -9,98 +12,146 @@ from distgrow.data.histories import Histories
 from distgrow.host_memory import large_array
 from distgrow.jit.compiling import kernel
 from distgrow.jit.softmax import Array, insert
-from distgrow.rescoring.counting import REACH, Occurrences, in_parts, strength, tally
+from distgrow.rescoring.counting import REACH, Occurrences, map_in_threads, strength, tally
 
+# As `TopK.rank`: (histories, k, drop_seen) → items and scores [histories, k], −1 and −inf in a short list.
 Ranking = Callable[[Histories, int, bool], tuple[Array, Array]]
 
 
-def _empty(cases: Histories, k: int) -> tuple[Array, Array]:
-    return np.full((len(cases), k), -1), np.full((len(cases), k), -np.inf, np.float32)
-
-
 def popularity(counts: Array, most: int) -> Ranking:
-    """No list's length and its history's together exceed `most`."""
-    order, place = largest(counts, most), np.full(len(counts), -1, np.int32)
-    place[order] = np.arange(len(order))
+    """Rank items by their `counts`. No list's length and its history's together may exceed `most`."""
+    popular_items = largest(counts, most)
+    place_of = np.full(len(counts), -1, np.int32)
+    place_of[popular_items] = np.arange(len(popular_items))
 
-    def rank(cases: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
-        items, scores = _empty(cases, k)
-        _first_unseen(order, place, cases.item, cases.start, cases.stop if drop_seen else cases.start, items)
-        return items, np.where(items >= 0, counts[items], scores)
+    def rank(histories: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
+        items, no_scores = _empty_lists(histories, k)
+        seen_stop = histories.stop if drop_seen else histories.start
+        _first_unseen(popular_items, place_of, histories.item, histories.start, seen_stop, items)
+        return items, np.where(items >= 0, counts[items], no_scores)
 
     return rank
 
 
-def transitions(training: Histories, items: int, asked: Histories) -> Ranking:
-    """b counts 1/k towards a's row when it comes k events after a, and half that before. Rows sum to one.
+def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ranking:
+    """Rank items by a sparse matrix of transitions. Only the rows that the `asked` histories need are made.
 
-    A user's score is the sum of their last items' rows, each step back at half the weight. Only the rows
-    that the histories `asked` need are counted.
+    Item b counts 1/k in item a's row when it comes k events after a, and half that when it comes before. Rows
+    sum to one. A user's scores are the sum of their last items' rows, each step back at half the weight.
     """
-    needed = np.unique(
-        Histories(asked.item, np.maximum(asked.start, asked.stop - REACH), asked.stop).events()
-    )
-    number = np.full(items, -1, np.int32)
-    number[needed] = np.arange(len(needed))
-    occurrences = Occurrences.of(training, number, 0, len(needed))
-    most = np.minimum(items, 2 * REACH * np.diff(occurrences.first)).sum()  # pages never written cost nothing
-    rows = np.zeros(len(needed) + 1, np.int64), large_array(most, np.int32), large_array(most, np.float32)
-    _count(*occurrences, *occurrences.room(number[needed], items), *rows)
-    del occurrences
+    recent = Histories(asked.item, np.maximum(asked.start, asked.stop - REACH), asked.stop)
+    needed_items = np.unique(recent.events())
+    row_of = np.full(catalog_size, -1, np.int32)
+    row_of[needed_items] = np.arange(len(needed_items))
+    matrix = _count_matrix(training, row_of, len(needed_items))
 
-    def rank(cases: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
-        lists = _empty(cases, k)
-        given = *rows, number, cases.item, cases.start, cases.stop, drop_seen, *lists
-        in_parts(lambda part: _rank(*given, part, np.zeros(items, np.float32)), np.arange(len(cases)))
-        return lists
+    def rank(histories: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
+        items, scores = _empty_lists(histories, k)
+        log = (histories.item, histories.start, histories.stop)
+
+        def rank_users(users: Array) -> None:
+            sums = np.zeros(catalog_size, np.float32)
+            _rank_by_transitions(*matrix, row_of, *log, drop_seen, items, scores, users, sums)
+
+        map_in_threads(rank_users, np.arange(len(histories)))
+        return items, scores
 
     return rank
+
+
+def _empty_lists(histories: Histories, k: int) -> tuple[Array, Array]:
+    shape = (len(histories), k)
+    return np.full(shape, -1), np.full(shape, -np.inf, np.float32)
+
+
+def _count_matrix(training: Histories, row_of: Array, rows: int) -> tuple[Array, Array, Array]:
+    """The matrix in compressed sparse rows: `offsets`, `columns` and `weights`."""
+    catalog_size = len(row_of)
+    every_row = np.arange(rows)
+    occurrences = Occurrences.of(training, row_of, 0, rows)
+    # Pages that are never written take no memory, so a loose bound does.
+    most_entries = np.minimum(catalog_size, occurrences.most_neighbours(every_row)).sum()
+    offsets = np.zeros(rows + 1, np.int64)
+    columns = large_array(most_entries, np.int32)
+    weights = large_array(most_entries, np.float32)
+    _fill_matrix(*occurrences, *occurrences.buffers(every_row, catalog_size), offsets, columns, weights)
+    return offsets, columns, weights
 
 
 @kernel
-def _first_unseen(order: Array, place: Array, item: Array, start: Array, stop: Array, items: Array) -> None:
-    met_in = np.full(len(order) + 1, -1, np.int32)
-    for case in range(len(start)):
-        for seen in item[start[case] : stop[case]]:
-            met_in[place[seen]] = case
+def _first_unseen(
+    popular_items: Array, place_of: Array, events: Array, start: Array, stop: Array, items: Array
+) -> None:
+    """Fill each user's row of `items` with the most popular items that are not among their events."""
+    # The last user to have seen each popular item. The extra place takes all other items, whose place is −1.
+    seen_by = np.full(len(popular_items) + 1, -1, np.int32)
+    for user in range(len(start)):
+        for item in events[start[user] : stop[user]]:
+            seen_by[place_of[item]] = user
         found = 0
-        for at, popular in enumerate(order):
-            if met_in[at] != case:
-                items[case, found], found = popular, found + 1
+        for place, item in enumerate(popular_items):
+            if seen_by[place] != user:
+                items[user, found] = item
+                found += 1
                 if found == items.shape[1]:
                     break
 
 
 @kernel
-def _count(
-    events: Array, places: Array, first: Array,
-    slots: Array, met: Array, counts: Array, offsets: Array, columns: Array, weights: Array,
-) -> None:  # fmt: skip
-    for a in range(len(first) - 1):
-        found = tally(events, places[first[a] : first[a + 1]], slots, met, counts)
-        total, offsets[a + 1] = 0.0, offsets[a] + found
-        for at in range(found):
-            total += strength(counts, at)
-        for at in range(found):
-            columns[offsets[a] + at], weights[offsets[a] + at] = met[at], strength(counts, at) / total
+def _fill_matrix(
+    events: Array,
+    places: Array,
+    place_offsets: Array,
+    slots: Array,
+    neighbours: Array,
+    counts: Array,
+    offsets: Array,
+    columns: Array,
+    weights: Array,
+) -> None:
+    for row in range(len(place_offsets) - 1):
+        found = tally(events, places[place_offsets[row] : place_offsets[row + 1]], slots, neighbours, counts)
+        offsets[row + 1] = offsets[row] + found
+        total = 0.0
+        for neighbour in range(found):
+            total += strength(counts, neighbour)
+        for neighbour in range(found):
+            columns[offsets[row] + neighbour] = neighbours[neighbour]
+            weights[offsets[row] + neighbour] = strength(counts, neighbour) / total
 
 
 @kernel
-def _rank(
-    offsets: Array, columns: Array, weights: Array, number: Array, item: Array, start: Array, stop: Array,
-    drop_seen: bool, items: Array, scores: Array, cases: Array, sums: Array,
-) -> None:  # fmt: skip
-    for case in cases:
-        recent, share = number[item[max(start[case], stop[case] - REACH) : stop[case]]][::-1], np.float32(1)
-        for a in recent:
-            for slot in range(offsets[a], offsets[a + 1]):
-                sums[columns[slot]] += weights[slot] * share
-            share *= np.float32(0.5)
-        for seen in item[start[case] : stop[case] if drop_seen else start[case]]:
-            sums[seen] = 0
-        best, best_items = scores[case], items[case]
-        for a in recent:
-            for b in columns[offsets[a] : offsets[a + 1]]:
-                if sums[b] > 0 and sums[b] >= best[-1]:
-                    insert(best, best_items, sums[b], np.int64(b))
-                sums[b] = 0
+def _rank_by_transitions(
+    offsets: Array,
+    columns: Array,
+    weights: Array,
+    row_of: Array,
+    events: Array,
+    start: Array,
+    stop: Array,
+    drop_seen: bool,
+    items: Array,
+    scores: Array,
+    users: Array,
+    sums: Array,
+) -> None:
+    """Fill these users' rows of `items` and `scores`. `sums` [catalog] is all zeros before and after."""
+    for user in users:
+        history = events[start[user] : stop[user]]
+        recent_rows = row_of[history[-REACH:]][::-1]
+        recency = np.float32(1)
+        for row in recent_rows:
+            for entry in range(offsets[row], offsets[row + 1]):
+                sums[columns[entry]] += weights[entry] * recency
+            recency *= np.float32(0.5)
+        if drop_seen:
+            for item in history:
+                sums[item] = 0
+
+        best_scores = scores[user]
+        best_items = items[user]
+        for row in recent_rows:
+            for item in columns[offsets[row] : offsets[row + 1]]:
+                if sums[item] > 0 and sums[item] >= best_scores[-1]:
+                    insert(best_scores, best_items, sums[item], np.int64(item))
+                sums[item] = 0

@@ -1,13 +1,12 @@
 """Score a run's test events, beside the network alone and the baselines."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from distgrow.config import Settings
 from distgrow.data.arrays import containing
-from distgrow.data.histories import Histories
 from distgrow.data.recent import recent_counts
 from distgrow.data.split import cases
 from distgrow.distributed.communicator import Communicator
@@ -16,75 +15,109 @@ from distgrow.retrieval.loading import load_network, with_rescorer
 from distgrow.retrieval.run import Run
 from distgrow.retrieval.top_k import TopK, chunks
 
-HEAD = 0.2  # of the catalog, by training events; the other items are the tail
-LISTED = 10  # the length of the lists whose coverage is measured
+HEAD_SHARE = 0.2  # of the catalog, by training events; the other items are the tail
+COVERAGE_LENGTH = 10  # of the lists whose coverage is measured
+
+Report = dict[str, Any]  # the JSON object that `distgrow evaluate` gives, or one model's part of it
 
 
-def evaluate(run: Run, comm: Communicator) -> dict[str, Any]:
-    """Every worker calls this, and the first returns the report."""
-    judge, (network, step) = _Evaluator(run), load_network(run, comm)
-    model, alone = with_rescorer(run, network), judge.ranked(TopK(network).rank)
-    remembers = model is not network
-    whole = judge.ranked(TopK(model).rank) if remembers else alone
-    del model, network  # the baselines can use the table's room
-    if comm.rank:
+def model_name(settings: Settings) -> str:
+    """What reports call the model. Only the ratio head is the paper's."""
+    return "PreferGrow" if settings.model.head == "ratio" else "distgrow"
+
+
+def evaluate(run: Run, comm: Communicator) -> Report:
+    """Every worker calls this. Rank 0 gets the report, and the others an empty one."""
+    test = _TestEvents(run)
+    network, step = load_network(run, comm)
+    model = with_rescorer(run, network)
+    is_rescored = model is not network
+    network_outcome = test.rank(TopK(network).rank)
+    model_outcome = test.rank(TopK(model).rank) if is_rescored else network_outcome
+    del model, network  # the baselines can use the table's memory
+    if comm.rank != 0:
         return {}
-    counts = run.tree.count[run.tree.row]
-    figures = partial(judge.figures, _in_head(judge.targets, counts))
+
+    item_events = run.tree.count[run.tree.row]
+    in_head = _in_head(test.targets, item_events)
+    baseline_figures = {}
+    for name, ranking in _baselines(run, item_events, test):
+        baseline_figures[name] = _figures(test.rank(ranking), test.users, in_head)
     return {
+        "model": model_name(run.settings),
         "split": run.settings.data.split,
-        "keep_seen": judge.keep_seen,
+        "keep_seen": run.settings.data.keep_seen,
         "step": step,
-        "events": len(judge.targets),
-        "users": len(np.unique(judge.users)),
-        "items": len(counts),
-        "memory": remembers,
-        **figures(*whole),
-        "network": figures(*alone),
-        "baselines": {
-            name: figures(*judge.ranked(rank)) for name, rank in _simple(run, counts, judge.histories)
-        },
+        "events": len(test.targets),
+        "users": len(np.unique(test.users)),
+        "items": len(item_events),
+        "memory": is_rescored,
+        **_figures(model_outcome, test.users, in_head),
+        "network": _figures(network_outcome, test.users, in_head),
+        "baselines": baseline_figures,
     }
 
 
-class _Evaluator:
+class _Outcome(NamedTuple):
+    """How one model or baseline did on the test events."""
+
+    ranks: np.ndarray  # [events] of the targets
+    coverage: float  # the share of the catalog that is in any list
+
+
+class _TestEvents:
+    """A run's test events, each with its user, its history and its target item."""
+
     def __init__(self, run: Run) -> None:
         self.histories, self.targets = cases(run.data, run.split.test)
-        self.users, self.items = containing(run.data.offsets, run.split.test), len(run.data.items)
-        self.keep_seen = run.settings.data.keep_seen
+        self.users = containing(run.data.offsets, run.split.test)
+        self._catalog_size = len(run.data.items)
+        self._drop_seen = not run.settings.data.keep_seen
 
-    def ranked(self, rank: baselines.Ranking) -> tuple[np.ndarray, float]:
-        """The targets' ranks, and the lists' coverage."""
-        ranks, listed = np.empty(len(self.targets), np.int64), np.zeros(self.items + 1, bool)
+    def rank(self, ranking: baselines.Ranking) -> _Outcome:
+        ranks = np.empty(len(self.targets), np.int64)
+        is_listed = np.zeros(self._catalog_size + 1, bool)  # the extra place takes the −1 of short lists
         for chunk in chunks(self.histories, metrics.MISS):
-            items, scores = rank(self.histories[chunk], metrics.MISS, not self.keep_seen)
-            ranks[chunk], listed[items[:, :LISTED]] = (
-                metrics.ranks_in(items, scores, self.targets[chunk]),
-                True,
-            )
-        return ranks, np.count_nonzero(listed[:-1]) / self.items
-
-    def figures(self, head: np.ndarray, ranks: np.ndarray, coverage: float) -> dict[str, Any]:
-        parts = {"head": ranks[head], "tail": ranks[~head]}
-        return {
-            **metrics.means(ranks),
-            "ci95": metrics.intervals(ranks, self.users),
-            f"coverage@{LISTED}": float(coverage),
-            **{name: {"events": len(x), **(metrics.means(x) if len(x) else {})} for name, x in parts.items()},
-        }
+            items, scores = ranking(self.histories[chunk], metrics.MISS, self._drop_seen)
+            ranks[chunk] = metrics.ranks_in(items, scores, self.targets[chunk])
+            is_listed[items[:, :COVERAGE_LENGTH]] = True
+        return _Outcome(ranks, int(np.count_nonzero(is_listed[:-1])) / self._catalog_size)
 
 
-def _in_head(targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Of items with equal counts, the earlier are in the head."""
-    size = max(1, round(HEAD * len(counts)))
-    least = np.partition(counts, -size)[-size]
-    last = np.flatnonzero(counts == least)[size - np.count_nonzero(counts > least) - 1]
-    return (counts[targets] > least) | (counts[targets] == least) & (targets <= last)
+def _figures(outcome: _Outcome, users: np.ndarray, in_head: np.ndarray) -> Report:
+    return {
+        **metrics.means(outcome.ranks),
+        "ci95": metrics.intervals(outcome.ranks, users),
+        f"coverage@{COVERAGE_LENGTH}": outcome.coverage,
+        "head": _figures_of_part(outcome.ranks[in_head]),
+        "tail": _figures_of_part(outcome.ranks[~in_head]),
+    }
 
 
-def _simple(run: Run, counts: np.ndarray, asked: Histories) -> Iterator[tuple[str, baselines.Ranking]]:
-    training, most = run.split.training(run.data), metrics.MISS + int(asked.lengths.max())
-    yield "popularity", baselines.popularity(counts, most)
+def _figures_of_part(ranks: np.ndarray) -> dict[str, float]:
+    if not len(ranks):
+        return {"events": 0}
+    return {"events": len(ranks), **metrics.means(ranks)}
+
+
+def _in_head(targets: np.ndarray, item_events: np.ndarray) -> np.ndarray:
+    """Whether each target is among the most popular items. Of items that tie, the earlier ones are."""
+    head_size = max(1, round(HEAD_SHARE * len(item_events)))
+    threshold = np.partition(item_events, -head_size)[-head_size]
+    places_for_ties = head_size - np.count_nonzero(item_events > threshold)
+    last_tied_item = np.flatnonzero(item_events == threshold)[places_for_ties - 1]
+    target_events = item_events[targets]
+    wins_its_tie = (target_events == threshold) & (targets <= last_tied_item)
+    return (target_events > threshold) | wins_its_tie
+
+
+def _baselines(
+    run: Run, item_events: np.ndarray, test: _TestEvents
+) -> Iterator[tuple[str, baselines.Ranking]]:
+    """Each baseline under its name. One is made only when the one before has been scored."""
+    training = run.split.training(run.data)
+    most_needed = metrics.MISS + int(test.histories.lengths.max())
+    yield "popularity", baselines.popularity(item_events, most_needed)
     if run.settings.data.split == "time":
-        yield "recent popularity", baselines.popularity(recent_counts(run.data, training), most)
-    yield "transitions", baselines.transitions(training, len(counts), asked)
+        yield "recent popularity", baselines.popularity(recent_counts(run.data, training), most_needed)
+    yield "transitions", baselines.transitions(training, len(item_events), test.histories)
