@@ -15,7 +15,7 @@ class FirstStage(Protocol):
     """A trained recommender."""
 
     step: int  # of its checkpoint
-    items: IdIndex
+    items: IdIndex  # from an item's id to the number that its methods take
 
     @property
     def run(self) -> RunFolder: ...
@@ -27,4 +27,4 @@ class FirstStage(Protocol):
         """[items, dim]: what its encoder reads for these items."""
 
     def scores(self, histories: Histories, items: np.ndarray) -> np.ndarray:
-        """Log probabilities of items [users, n]."""
+        """[users, n] the log probability of each of `items` [users, n], where −1 is an unknown item."""

@@ -8,14 +8,16 @@ import torch
 from distgrow.config import Settings
 from distgrow.errors import UserError
 from distgrow.rerank.layout import Layout
-from distgrow.rerank.lists import Lists
-from distgrow.rerank.vocabulary import ROLES, Vocabulary
+from distgrow.rerank.lists import CONTEXT_ROLES, Lists
+from distgrow.rerank.vocabulary import UNKNOWN_CONTEXT_ROWS, Vocabulary
 
 _FARTHEST_SCORE = 6  # standard deviations
 
 
 @dataclass(frozen=True)
 class Padded:
+    """Some lists, padded to one size. `item`, `context` and `history` hold rows of the table."""
+
     layout: Layout
     source: np.ndarray  # [lists, candidates] each one's row in the `Lists`; padding repeats the last
     item: np.ndarray  # [lists, candidates]
@@ -25,29 +27,46 @@ class Padded:
 
 
 class Inputs:
+    """A set of lists whose ids have been looked up in a vocabulary, from which `Padded` lists are cut."""
+
     def __init__(self, lists: Lists, vocabulary: Vocabulary, settings: Settings) -> None:
-        self.lists, self.vocabulary, self._most = lists, vocabulary, settings.model.history
-        self.item = vocabulary.rows("item", lists.item.ids)[lists.item.code]
-        self.context = np.tile(np.arange(1, len(ROLES)), (len(lists), 1))
-        for role, named in lists.context.items():
-            self.context[:, ROLES.index(role) - 1] = vocabulary.rows(role, named.ids)[named.code]
+        self.lists = lists
+        self.vocabulary = vocabulary
+        self.item = vocabulary.rows("item", lists.item.ids)[lists.item.code]  # [rows of the lists]
+        self.context = np.tile(UNKNOWN_CONTEXT_ROWS, (len(lists), 1))  # [lists, 2]
+        for role, coded in lists.context.items():
+            self.context[:, CONTEXT_ROLES.index(role)] = vocabulary.rows(role, coded.ids)[coded.code]
+
         self._score = np.zeros(len(self.item), np.float32)
         if settings.rerank.use_score:
             if lists.score is None:
                 raise UserError("The lists have no score column, and this reranker reads the first stage's.")
-            standard = (lists.score - vocabulary.score_mean) / vocabulary.score_spread
-            self._score[:] = standard.clip(-_FARTHEST_SCORE, _FARTHEST_SCORE)
-        self._earlier = lists.earlier if settings.rerank.use_history else None
-        if self._earlier:
-            self._event_rows = vocabulary.rows("item", self._earlier.ids)
-            self._as_event = self._earlier.index.find(lists.item.ids)
+            standardised = (lists.score - vocabulary.score_mean) / vocabulary.score_spread
+            self._score[:] = standardised.clip(-_FARTHEST_SCORE, _FARTHEST_SCORE)
+
+        self._history_length = settings.model.history
+        self._history = lists.earlier if settings.rerank.use_history else None
+        if self._history is not None:
+            # The history numbers its items in its own way.
+            self._row_of_history_item = vocabulary.rows("item", self._history.ids)
+            self._history_item_of_code = self._history.index.find(lists.item.ids)
 
     def padded(self, which: np.ndarray) -> Padded:
-        lists, size = self.lists, self.lists.size[which]
+        """The lists with these numbers."""
+        lists = self.lists
         source = lists.padded_rows(which)
-        history = np.empty((len(which), 0), np.int64)
-        if self._earlier:
-            events = self._earlier.take(which).latest(self._most, self._as_event[lists.item.code[source]])
-            history = np.where(events >= 0, self._event_rows[events], -1)
-        layout = Layout.of(torch.from_numpy(lists.shown[which]), torch.from_numpy(size))
-        return Padded(layout, source, self.item[source], self.context[which], history, self._score[source])
+        return Padded(
+            layout=Layout.of(torch.from_numpy(lists.shown[which]), torch.from_numpy(lists.size[which])),
+            source=source,
+            item=self.item[source],
+            context=self.context[which],
+            history=self._history_rows(which, source),
+            score=self._score[source],
+        )
+
+    def _history_rows(self, which: np.ndarray, source: np.ndarray) -> np.ndarray:
+        if self._history is None:
+            return np.empty((len(which), 0), np.int64)
+        candidates = self._history_item_of_code[self.lists.item.code[source]]
+        items = self._history.take(which).latest(self._history_length, candidates)
+        return np.where(items >= 0, self._row_of_history_item[items], -1)

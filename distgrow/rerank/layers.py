@@ -10,11 +10,30 @@ HIDDEN = -1e9  # a logit that no softmax picks
 
 
 def normed(x: Tensor) -> Tensor:
+    """Layer normalisation with no parameters."""
     return F.layer_norm(x, x.shape[-1:])
 
 
 def perceptron(dim: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, outputs))
+
+
+def arranged(x: Tensor, layout: Layout, arrangement: Tensor) -> Tensor:
+    """What each position of each beam shows: [lists, candidates, ...] → [lists, beams, positions, ...]."""
+    lists, candidates = x.shape[:2]
+    list_offsets = torch.arange(lists, device=x.device)[:, None, None] * candidates
+    rows = layout.visible(arrangement) + list_offsets
+    return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def from_above(x: Tensor) -> Tensor:
+    """Give each position of x [..., positions, dim] the vector of the one before it, and the first zeros."""
+    return F.pad(x, (0, 0, 1, -1))
+
+
+def from_below(x: Tensor) -> Tensor:
+    """Give each position of x [..., positions, dim] the vector of the one after it, and the last zeros."""
+    return F.pad(x, (0, 0, -1, 1))
 
 
 class PositionEmbedding(nn.Module):
@@ -29,39 +48,47 @@ class PositionEmbedding(nn.Module):
 
 
 class Attention(nn.Module):
+    """Multi-head attention, for short sequences with padding."""
+
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.pair, self.mix = nn.Linear(dim, dim), nn.Linear(dim, 2 * dim), nn.Linear(dim, dim)
+        self.query = nn.Linear(dim, dim)
+        self.pair = nn.Linear(dim, 2 * dim)  # keys and values
+        self.mix = nn.Linear(dim, dim)  # the output projection
 
-    def forward(self, x: Tensor, over: Tensor, real: Tensor) -> Tensor:
-        """x [..., n, dim] attends to the `real` [..., m] ones of `over` [..., m, dim]."""
-        parts = self.query(x), *self.pair(over).chunk(2, -1)
-        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(-2, -3) for part in parts)
-        # Keys come first, since a softmax over a short last axis is slow on a CPU.
-        logits = key @ query.mT * query.shape[-1] ** -0.5 + ~real[..., None, :, None] * HIDDEN
-        return self.mix((logits.softmax(-2).mT @ value).transpose(-2, -3).flatten(-2))
+    def forward(self, x: Tensor, context: Tensor, is_real: Tensor) -> Tensor:
+        """x [..., n, dim] attends to `context` [..., m, dim], where `is_real` [..., m]."""
+        query = self._split_heads(self.query(x))
+        key, value = map(self._split_heads, self.pair(context).chunk(2, -1))
+        mask = torch.where(is_real[..., None, :, None], 0.0, HIDDEN)
+        # [..., heads, m, n], with keys first, since a softmax over a short last axis is slow on CPUs.
+        logits = key @ query.mT * query.shape[-1] ** -0.5 + mask
+        attended = logits.softmax(-2).mT @ value
+        return self.mix(attended.transpose(-2, -3).flatten(-2))
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """[..., n, dim] → [..., heads, n, dim / heads]."""
+        return x.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
 
 
 class NeighbourMixer(nn.Module):
-    """Encoded candidates as one arrangement shows them: each with its position and its two neighbours."""
+    """A layer that puts encoded candidates in an order, and mixes in each one's position and neighbours."""
 
     def __init__(self, length: int, dim: int) -> None:
         super().__init__()
         self.position = PositionEmbedding(length, dim)
-        self.sides, self.mix = nn.Linear(dim, 4 * dim), nn.Linear(2 * dim, dim)
+        # A candidate's vectors for meeting its two neighbours, for being the one above, and the one below.
+        self.sides = nn.Linear(dim, 4 * dim)
+        self.mix = nn.Linear(2 * dim, dim)
 
     def forward(self, x: Tensor, layout: Layout, arrangement: Tensor) -> Tensor:
         """[lists, candidates, dim] → [lists, beams, positions, dim]."""
+        dim = x.shape[2]
+        sides = self.sides(x).tensor_split([2 * dim, 3 * dim], 2)
+        x = arranged(x, layout, arrangement)
+        own, as_above, as_below = (arranged(side, layout, arrangement) for side in sides)
+        as_below = as_below * layout.is_shown[:, None, :, None]
+        neighbours = torch.cat([from_above(as_above), from_below(as_below)], 3)
         # Attention is slow to find a product of two neighbours, so it is given outright.
-        own, above, below = self.sides(x).tensor_split([2 * x.shape[2], 3 * x.shape[2]], 2)
-        x, own, above, below = (arranged(part, layout, arrangement) for part in (x, own, above, below))
-        below = below * layout.is_shown[:, None, :, None]
-        neighbours = torch.cat([F.pad(above, (0, 0, 1, -1)), F.pad(below, (0, 0, -1, 1))], 3)
         return x + self.position(layout.positions) + self.mix(own * neighbours)
-
-
-def arranged(x: Tensor, layout: Layout, arrangement: Tensor) -> Tensor:
-    """[lists, candidates, ...] → [lists, beams, positions, ...]."""
-    rows = layout.visible(arrangement) + torch.arange(len(x), device=x.device)[:, None, None] * x.shape[1]
-    return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)

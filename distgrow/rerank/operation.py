@@ -17,8 +17,10 @@ from distgrow.rerank.tokens import TokenLevel
 
 
 class Operation(Protocol):
+    """A forward process over arrangements, whose one step has the transition matrix Q."""
+
     def corrupt(self, layout: Layout, t: Tensor, keys: np.ndarray) -> Tensor:
-        """A draw of R_t [lists, 1, candidates], which follows from each list's key."""
+        """A draw of R_t [lists, 1, candidates] for each list's t, which follows from the list's key."""
 
     def step(self, layout: Layout, noisy: Tensor) -> Tensor:
         """Q[r, R_t] for each option r."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypedDict, cast
 
 import pyarrow as pa
 from torch import Tensor
@@ -16,61 +16,82 @@ from distgrow.storage import files, tensors
 from distgrow.storage.run_folder import RunFolder
 
 
+class ListFacts(TypedDict):
+    """The manifest of stored lists."""
+
+    seed: int  # of the split
+    candidates: int  # of the largest list
+    users: bool  # whether the lists have a user column
+    timed: bool  # whether their histories were cut by time
+
+
 @dataclass
 class StoredLists:
+    """The data folder of a reranker's run. It is complete once it has its `manifest`."""
+
     folder: files.Location
     private: bool = False  # as for a `RunFolder`
 
     def __post_init__(self) -> None:
-        self.manifest, self._history = self.folder / "lists.json", self.folder / "history"
-        self._stage, self._start = (
-            RunFolder(self.folder / "first-stage", private=self.private),
-            self.folder / "start.safetensors",
-        )
+        self.manifest = self.folder / "lists.json"
+        self._table_file = self.folder / "lists.arrow"
+        self._vocabulary_file = self.folder / "vocabulary.arrow"
+        self._start_file = self.folder / "start.safetensors"
+        self._history_folder = self.folder / "history"
+        self._stage = RunFolder(self.folder / "first-stage", private=self.private)
 
     def save(
-        self, table: pa.Table, vocabulary: Vocabulary, history: Prepared | None, stage: RunFolder | None,
-        start: Tensor | None, facts: dict[str, Any],
-    ) -> None:  # fmt: skip
+        self,
+        table: pa.Table,
+        vocabulary: Vocabulary,
+        history: Prepared | None,
+        stage: RunFolder | None,
+        start: Tensor | None,
+        facts: ListFacts,
+    ) -> None:
         """`stage` is kept whole, so that new lists are scored as the training lists were."""
-        for name, content in (("lists", table), ("vocabulary", vocabulary.table())):
-            with files.atomic(self.folder / f"{name}.arrow") as draft:
-                write_table(content, draft)
-        if history is not None and not prepared.is_prepared(self._history):
-            history.save(self._history)
+        with files.atomic(self._table_file) as draft:
+            write_table(table, draft)
+        with files.atomic(self._vocabulary_file) as draft:
+            write_table(vocabulary.table(), draft)
+        if history is not None and not prepared.is_prepared(self._history_folder):
+            history.save(self._history_folder)
         if stage is not None:
             stage.copy_to(self._stage)
         if start is not None:
-            tensors.write(self._start, {"vectors": start})
-        files.write_json(self.manifest, facts)
+            tensors.write(self._start_file, {"vectors": start})
+        files.write_json(self.manifest, dict(facts))
 
     @cached_property
-    def facts(self) -> dict[str, Any]:
-        """The `seed` of the split, and the most `candidates` of a list."""
-        return files.read_json(self.manifest)
+    def facts(self) -> ListFacts:
+        return cast(ListFacts, files.read_json(self.manifest))
 
     @property
     def table(self) -> pa.Table:
-        return read_table(self.folder / "lists.arrow")
+        """The lists, as `Lists.of` takes them."""
+        return read_table(self._table_file)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.stored(read_table(self.folder / "vocabulary.arrow", self.private))
+        return Vocabulary.stored(read_table(self._vocabulary_file, self.private))
 
     @cached_property
     def stage(self) -> RunFolder | None:
+        """The recommender that scored the lists, if one did."""
         return self._stage if self._stage.manifest.exists() else None
 
     @cached_property
     def history(self) -> Prepared | None:
-        if prepared.is_prepared(self._history):
-            return prepared.load(self._history, self.private)
-        return (
-            prepared.load(self.stage.data_folder, self.private)
-            if self.stage and self.facts["users"]
-            else None
-        )
+        """The users' events: those that were given, or else the first stage's."""
+        if prepared.is_prepared(self._history_folder):
+            return prepared.load(self._history_folder, self.private)
+        if self.stage is not None and self.facts["users"]:
+            return prepared.load(self.stage.data_folder, self.private)
+        return None
 
     @property
     def start(self) -> Tensor | None:
-        return tensors.Mapped(self._start)["vectors"] if self._start.exists() else None
+        """[rows, width] the vectors that the table starts from, if a first stage gave any."""
+        if not self._start_file.exists():
+            return None
+        return tensors.Mapped(self._start_file)["vectors"]
