@@ -63,6 +63,6 @@ def shortened(line):
         line += " --trials=2"
     if re.search(r"distgrow (rerank )?(train|tune) ", line):
         line += f" {BRIEF}"
-    if re.search(r"--config \S*jobs/", line):
-        line += " --set=train.kernels=torch"  # Numba would compile for each new width
+    if re.search(r"--config \S*jobs/|distgrow tune ", line):
+        line += " --set=train.kernels=torch"  # these try other widths, and Numba would compile for each
     return line

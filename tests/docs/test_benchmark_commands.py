@@ -2,15 +2,21 @@
 
 import json
 import re
+import runpy
+import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 
+from benchmarks import timing
+from benchmarks.daily import cold_items
+from benchmarks.scale import measures as scale_measures
 from distgrow.data.synthetic import shop_log
-from tests.docs.examples import lines
+from tests.docs.examples import lines, shortened
 from tests.docs.test_pages import ENVIRONMENT
 from tests.rerank.test_commands import logged
 
@@ -26,14 +32,15 @@ BRIEF = {
     "benchmarks.scaling": "--workers 1 --items 3000 --batch 500 --steps 2",
     "benchmarks.sweeps": "--only default",
 }
+# These set up their process or start others from it. The rest run in the tests' own, which saves the imports.
+OWN_PROCESS = ("benchmarks.accuracy", "benchmarks.gpu", "benchmarks.scaling")
 
 
 @pytest.fixture
-def data(trained, tmp_path, monkeypatch):
+def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("DATA/sequences", "DATA/lists", "DATA/raw", "benchmark-work/results"):
         Path(name).mkdir(parents=True)
-    Path("RUN").symlink_to(trained)
     log = shop_log(40, 50, 6).to_pandas()
     for name in ("beauty", "toys"):
         log.to_parquet(f"DATA/sequences/{name}.parquet")
@@ -50,15 +57,35 @@ def data(trained, tmp_path, monkeypatch):
     pd.DataFrame(retail).to_csv("DATA/raw/online-retail-iso.csv", index=False)
 
 
-@pytest.mark.parametrize("line", lines("benchmark"))
-def test_a_benchmark_runs_and_leaves_its_result(line, data):
-    module = re.search(r"python -m (\S+)", line)[1]
-    if module == "benchmarks.gpu" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    done = subprocess.run(
-        f"{line} {BRIEF[module]}", shell=True, env=ENVIRONMENT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    job = BRIEF[module].removeprefix("--only ") if "--only" in BRIEF[module] else module.split(".")[1]
+@pytest.fixture
+def less_work(monkeypatch):
+    """Shorten the commands that a benchmark starts, and the training that it does itself."""
+    start_python = timing.python
+
+    def start_shortened(*arguments, **environment):
+        line = shortened(shlex.join(map(str, arguments)))
+        return start_python(*shlex.split(line), **environment)
+
+    monkeypatch.setattr(timing, "python", start_shortened)
+    monkeypatch.setattr(cold_items, "SEEDS", [0])
+    monkeypatch.setitem(scale_measures.SETTINGS, "train.kernels", "torch")
+    monkeypatch.setitem(scale_measures.SETTINGS, "train.batch", 512)
+    monkeypatch.setitem(scale_measures.SETTINGS, "model.memory", False)
+
+
+@pytest.mark.parametrize("line", sorted(set(lines("benchmark"))))
+def test_a_benchmark_runs_and_leaves_its_result(line, data, less_work, monkeypatch, request):
+    module, arguments = re.search(r"python -m (\S+) (.*)", line).groups()
+    if module == "benchmarks.gpu":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        Path("RUN").symlink_to(request.getfixturevalue("trained"))
+    brief = BRIEF[module]
+    if module in OWN_PROCESS:
+        subprocess.run(f"{line} {brief}", shell=True, env=ENVIRONMENT, check=True)
+    else:
+        monkeypatch.setattr(sys, "argv", [module, *shlex.split(f"{arguments} {brief}")])
+        runpy.run_module(module, run_name="__main__")
+    job = brief.removeprefix("--only ") if "--only" in brief else module.removeprefix("benchmarks.")
     (result,) = Path().rglob(f"{job}.json")
     assert json.loads(result.read_text()) or job == "compiling"

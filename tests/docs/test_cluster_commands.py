@@ -53,49 +53,51 @@ def copy(source, target):
     return f"{sys.executable} -c '{COPY}' {source} {target}"
 
 
-def of(page):
+def cluster_lines(page):
     return [shortened(example.text) for example in examples(ROOT / page) if example.place == "cluster"]
 
 
 def test_no_other_page_has_such_commands():
-    assert sum(len(of(page)) for page in PAGES) == len(lines("cluster"))
+    assert sum(len(cluster_lines(page)) for page in PAGES) == len(lines("cluster"))
 
 
 def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
     shorter = {
         "benchmarks.scaling": " --items=3000 --batch=500 --steps=2",
         " train ": " --set=model.dim=64 --set=model.heads=1 --set=train.batch=1024",
-        " tune ": " --set=train.kernels=torch --set=model.memory=false",
+        " tune ": " --set=model.memory=false",
     }
-    script = [
-        line + "".join(flags for word, flags in shorter.items() if word in line) for line in of(PAGES[0])
-    ]
+    script = []
+    for line in cluster_lines("jobs/README.md"):
+        script.append(line + "".join(flags for word, flags in shorter.items() if word in line))
     said = shell(copy(shop, "s3://my-bucket/events/0.parquet"), *script, copy("$OUT", "work"))
     work = tmp_path / "work"
     assert "Preparing on Ray Data, with 2 CPUs" in said and not list(work.glob("data/.*"))
     assert prepared.load(work / "data") == prepare(ReadRequest(shop))
     assert {trial.host for trial in Sweep(work / "sweep").trials()} == {HEAD, "10.77.0.2"}
-    top, local = pq.read_table(work / "top.parquet"), distgrow.load(work / "run").recommend()
-    assert (
-        len(top) == len(local) and (top["item_id"].to_numpy() == local["item_id"].to_numpy()).mean() > 0.999
-    )
+    sharded = pq.read_table(work / "top.parquet")["item_id"].to_numpy()
+    local = distgrow.load(work / "run").recommend()["item_id"].to_numpy()
+    assert len(sharded) == len(local)
+    assert (sharded == local).mean() > 0.999
     assert "waiting, ms" in said and (work / "scaling" / "scaling.png").exists()
 
 
 def test_a_large_log_is_prepared_and_trained_in_buckets(shell, shop):
-    assert "Training on 2 CPU workers" in shell(copy(shop, "s3://logs/events/0.parquet"), *of(PAGES[1]))
+    assert "Training on 2 CPU workers" in shell(
+        copy(shop, "s3://logs/events/0.parquet"), *cluster_lines("docs/scale.md")
+    )
 
 
 def test_a_run_on_mounted_storage_is_trained_by_a_job_and_from_a_node(shell, shop, tmp_path):
     (tmp_path / "data").mkdir()
     for place in (tmp_path, tmp_path / "data"):
         shutil.copy(shop, place / "events.parquet")
-    job, direct = (line.replace("/mnt", str(tmp_path)) for line in of(PAGES[2]))
+    job, direct = (line.replace("/mnt", str(tmp_path)) for line in cluster_lines("docs/workers.md"))
     assert "Training on 2 CPU workers" in shell(job) and "has finished" in shell(direct)
 
 
 def test_the_service_runs_on_ray_serve(shell, trained, tmp_path):
-    (line,) = of(PAGES[3])
+    (line,) = cluster_lines("docs/serving.md")
     ask = "curl --silent --fail --retry 200 --retry-delay 1 --retry-all-errors 'http://127.0.0.1:8000/recommend?user=1'"
     shell(
         copy(trained, "s3://my-bucket/run"),
