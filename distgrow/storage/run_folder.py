@@ -13,9 +13,11 @@ from distgrow.errors import UserError
 from distgrow.storage import files, locks
 from distgrow.storage.event_log import EventLog
 from distgrow.storage.files import Location
-from distgrow.storage.migrations.runs import run_manifest
+from distgrow.storage.migrations.runs import RunManifest, run_manifest
 
-RECOMMENDER, RERANKER = "recommender", "reranker"
+RECOMMENDER = "recommender"
+RERANKER = "reranker"
+_COMMANDS = {RECOMMENDER: "`distgrow evaluate`, `recommend` and the like", RERANKER: "`distgrow rerank`"}
 
 
 @dataclass
@@ -29,23 +31,31 @@ class RunFolder:
 
     def __post_init__(self) -> None:
         self.path = files.absolute(self.path)
-        self.manifest, self.log = self.path / "run.json", self.path / "train.log"
-        self.progress, self.stop_request = self.path / "progress.jsonl", self.path / ".stop"
+        self.manifest = self.path / "run.json"
+        self.log = self.path / "train.log"
+        self.progress = self.path / "progress.jsonl"
         self.event_log = EventLog(self.progress)
-        self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.json"
-        self.memory, self.rescorer_record = self.path / "memory", self.path / "memory" / "memory.json"
-        self.data_folder, self.split_file = (
-            (self.shared or self.path) / name for name in ("data", "split.safetensors")
-        )
+        self.stop_request = self.path / ".stop"
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.json"
+        self.memory = self.path / "memory"  # the rescorer's files
+        self.rescorer_record = self.memory / "memory.json"
+        self.data_folder = (self.shared or self.path) / "data"
+        self.split_file = (self.shared or self.path) / "split.safetensors"
 
     @property
     def catalog(self) -> Location:
         """The partition's folder. Trials share one if they agree in all that it depends on."""
         if self.shared is None or self.kind == RERANKER:
             return self.path
-        model, fading = self.settings.model, self.settings.fading
-        negative = self.settings.has_negative_rows
-        parts = model.partition_width, fading.rank, fading.partition, int(negative), self.settings.seed
+        settings = self.settings
+        parts = (
+            settings.model.partition_width,
+            settings.fading.rank,
+            settings.fading.partition,
+            int(settings.has_negative_rows),
+            settings.seed,
+        )
         return self.shared / "-".join(map(str, ("catalog", *parts)))
 
     @property
@@ -54,6 +64,7 @@ class RunFolder:
 
     @property
     def start(self) -> Location:
+        """The folder of the weights that training starts from."""
         return self.catalog / "start"
 
     @property
@@ -62,41 +73,37 @@ class RunFolder:
 
     @property
     def kind(self) -> str:
-        return str(self._recorded["kind"])
+        return self._recorded.kind
 
     def expect(self, kind: str | None) -> Self:
         if kind not in (None, self.kind):
-            verb = (
-                "`distgrow rerank`"
-                if self.kind == RERANKER
-                else "`distgrow evaluate`, `recommend` and the like"
-            )
-            raise UserError(f"{self.path} holds a {self.kind}, not a {kind}. It is for {verb}.")
+            commands = _COMMANDS[self.kind]
+            raise UserError(f"{self.path} holds a {self.kind}, not a {kind}. It is for {commands}.")
         return self
 
     @property
     def fingerprint(self) -> str:
-        """Of its data."""
-        return str(self._recorded["data"])
+        """A hash of the data that it trains on."""
+        return self._recorded.fingerprint
 
     @property
     def parent(self) -> str | None:
         """The `identity` of the model that it went on from, where that is recorded."""
-        return self._recorded["parent"]
+        return self._recorded.parent
 
     @property
     def wants_rescorer(self) -> bool:
-        return self.kind == RECOMMENDER and bool(self._recorded["needs_rescorer"])
+        return self.kind == RECOMMENDER and self._recorded.needs_rescorer
 
     @cached_property
-    def _recorded(self) -> dict[str, Any]:
+    def _recorded(self) -> RunManifest:
         if not self.manifest.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no {self.manifest.name}.")
         return run_manifest(self.manifest)
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings().updated(self._recorded["settings"])
+        return Settings().updated(self._recorded.settings)
 
     def rescorer_report(self) -> dict[str, Any]:
         """What validation made of the transition memory. Empty where the run has none, or wants none."""
@@ -119,7 +126,8 @@ class RunFolder:
 
     def check_same(self, settings: Settings, fingerprint: str, parent: str | None = None) -> None:
         """Refuse to go on with a run that has other data, other settings or another parent."""
-        if (stored := self.stored_settings()) is None:
+        stored = self.stored_settings()
+        if stored is None:
             return
         if RunFolder(self.path).fingerprint != fingerprint:
             raise UserError(f"{self.path} holds a run on other data. Choose another --out.")
@@ -133,7 +141,7 @@ class RunFolder:
             raise UserError(f"{self.path} holds a run with other settings: {listed}. Choose another --out.")
 
     def record(self, settings: Settings, fingerprint: str, kind: str, parent: str | None = None) -> None:
-        """Figures that were taken under other settings go first."""
+        """Write the manifest. Metrics that were taken under other settings are removed first."""
         if self.manifest.is_file():
             before = RunFolder(self.path)
             parent = parent or before.parent
@@ -143,13 +151,13 @@ class RunFolder:
         files.write_json(self.manifest, content)
 
     def remove(self) -> None:
-        """Its own files, the manifest first. What a user has put beside them stays."""
+        """Remove its own files, the manifest first. What a user has put beside them stays."""
         own = self.manifest, self.metrics, self.checkpoints, self.memory, self.start, self.tree_file
         for location in (*own, self.split_file, self.data_folder, self.progress):
             files.remove(location)
 
     def copy_to(self, other: RunFolder) -> None:
-        """As an ordinary run, with all that it shares."""
+        """Copy it as a self-contained run, with the files that it shares. The manifest comes last."""
         for name in (
             "data_folder",
             "split_file",

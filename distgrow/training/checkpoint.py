@@ -21,13 +21,17 @@ from distgrow.storage.migrations import weights as migrated
 from distgrow.storage.migrations.runs import rows_manifest
 from distgrow.storage.run_folder import RunFolder
 
-_STATE, SHARDS = "state.json", "shards.json"
-DENSE, _OPTIMIZER = "dense.safetensors", "optimizer.safetensors"
+_STATE = "state.json"
+SHARDS = "shards.json"
+DENSE = "dense.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
 COOLING = 0.15  # an early stop first lets the rate fall to zero, over this share of the steps so far
 AnyRun = TypeVar("AnyRun", bound=RunFolder)
 
 
 class Sharded(Protocol):
+    """A model with dense weights, and rows of which each worker holds a shard."""
+
     table: ShardedEmbedding
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -63,8 +67,9 @@ def folder_of(run: RunFolder, step: int) -> Location:
 
 
 def states(run: RunFolder) -> list[State]:
-    """Of the checkpoints that were finished, the latest first."""
-    found, damage = {}, None
+    """The states of the finished checkpoints, the latest first."""
+    found = {}
+    damage = None
     for folder in (run.checkpoints, *files.entries(run.checkpoints, "step-*")):
         try:
             if (folder / _STATE).exists():
@@ -83,8 +88,12 @@ def read_state(run: RunFolder) -> State:
 
 
 def save(run: RunFolder, state: State, network: Sharded, optimizer: dict[str, Tensor], before: State) -> None:
-    """Every worker calls this. `before` is of the last checkpoint, which is kept, and so is the best."""
-    table, folder = network.table, folder_of(run, state.step)
+    """Write a checkpoint. Every worker must call this.
+
+    `before` is the state of the previous checkpoint. That one and the best are kept, and the rest removed.
+    """
+    folder = folder_of(run, state.step)
+    table = network.table
     comm = table.comm
 
     def write() -> tensors.Checksums:
@@ -102,7 +111,8 @@ def save(run: RunFolder, state: State, network: Sharded, optimizer: dict[str, Te
         keep_only(run, state.step, state.best_step, before.step, before.best_step)
 
     try:
-        comm.run_on_rank0(partial(commit, comm.run_on_all(write)))
+        written = comm.run_on_all(write)
+        comm.run_on_rank0(partial(commit, written))
     except (UserError, OSError) as error:
         with suppress(OSError, UserError):
             locks.check(run.path, run.token)
@@ -118,9 +128,8 @@ def write_state(run: RunFolder, state: State) -> None:
 
 
 def keep_only(run: RunFolder, *steps: int | None) -> None:
-    for other in set(files.entries(run.checkpoints, "step-*")) - {
-        folder_of(run, step) for step in steps if step
-    }:
+    kept = {folder_of(run, step) for step in steps if step}
+    for other in set(files.entries(run.checkpoints, "step-*")) - kept:
         files.remove(other / _STATE)  # first, so that half a checkpoint never looks whole
         files.remove(other)
 
@@ -156,14 +165,21 @@ def fill_from(
         )
     for first, stored in tensors.read_rows(folder, record, table.row_start, table.row_end):
         for name, tensor in network.sharded_state().items():
-            tensor[first - table.row_start :][: len(stored[name])] = stored[name]
+            start = first - table.row_start
+            tensor[start : start + len(stored[name])] = stored[name]
 
 
 def load(
-    run: RunFolder, steps: Iterable[int], network: Sharded, optimizer: dict[str, Tensor] | None = None,
+    run: RunFolder,
+    steps: Iterable[int],
+    network: Sharded,
+    optimizer: dict[str, Tensor] | None = None,
     warn: Callable[[str], None] = logger.warning,
-) -> int:  # fmt: skip
-    """Fill a network, however it is sharded, from the first of these checkpoints that is whole."""
+) -> int:
+    """Fill a network, however it is sharded, from the first of these checkpoints that is whole.
+
+    Returns the step of that checkpoint.
+    """
     damage: list[Damaged] = []
     for step in dict.fromkeys(steps):
         try:
@@ -182,7 +198,7 @@ def is_whole(run: RunFolder, step: int) -> bool:
 
 
 def identity(run: RunFolder) -> str:
-    """Of the run's model. It is the same wherever the run is moved."""
+    """A hash of the run's model. It is the same wherever the run is moved."""
     step = delivered_steps(run)[0]
     shards = folder_of(run, step) / SHARDS
     weights = shards.read_bytes() if shards.is_file() else b""  # their checksums
@@ -202,7 +218,8 @@ def unfinished_because(run: RunFolder) -> str | None:
 
 def require_finished(run: AnyRun, unfinished: bool = False) -> AnyRun:
     """With `unfinished`, a run that was stopped or is still training is taken too, with a warning."""
-    if (reason := unfinished_because(run)) is None:
+    reason = unfinished_because(run)
+    if reason is None:
         return run
     if not unfinished:
         raise UserError(
@@ -215,6 +232,7 @@ def require_finished(run: AnyRun, unfinished: bool = False) -> AnyRun:
 
 def delivered_steps(run: RunFolder) -> list[int]:
     """The checkpoint that is the run's model (the best on validation, or else the latest), then the rest."""
-    if not (found := states(run)):
+    found = states(run)
+    if not found:
         raise UserError(f"{run.path} has no checkpoint yet. RunFolder its `distgrow train` command again.")
     return [found[0].best_step or found[0].step, *(state.step for state in found)]

@@ -1,15 +1,20 @@
 """Runs as a release wrote them, with the lists that it gave. Never write these folders again."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pyarrow.csv
 import pytest
+import torch
 
 import distgrow
 from distgrow.data.prepared import read_table
 from distgrow.data.synthetic import shop_log
 from distgrow.retrieval.run import Run
+from distgrow.storage import tensors
+from distgrow.storage.migrations import weights as migrated
+from distgrow.training import checkpoint
 from distgrow.training.checkpoint import read_state
 
 STORED = Path(__file__).parent / "stored"
@@ -51,3 +56,18 @@ def test_the_command_that_began_a_run_of_format_1_trains_it_on_and_adds_the_memo
     model = {"dim": 12, "heads": 2, "layers": 1, "head": head}
     distgrow.train(run / "data", run, {"model": model, "fading.kind": "adaptive", "train.max_steps": 25})
     assert read_state(Run(run)).step == 25 and "used" in Run(run).rescorer_report()
+
+
+@pytest.mark.parametrize("name", [*NAMES, "format-3-reranker"])
+def test_a_flat_optimizer_state_is_cut_at_the_right_parameters(name):
+    """Each parameter's part of the old vector is found by the order in which the release built them."""
+    run = Run(STORED / name)
+    folder = checkpoint.folder_of(run, 20)
+    weights = tensors.Mapped(folder / "dense.safetensors")
+    flat = tensors.Mapped(folder / "optimizer.safetensors")
+    state = migrated.optimizer_state(flat, weights, folder / "shards.json")
+    now = dict(zip(weights, checkpoint.dense_weights(folder, folder / "shards.json"), strict=True))
+    order = json.loads((STORED / "parameters.json").read_text())[name]
+    for old, moment in (("mean", "exp_avg"), ("variance", "exp_avg_sq")):
+        joined = torch.cat([state[f"{moment}.{now[each]}"].flatten() for each in order])
+        assert torch.equal(joined, flat[old])

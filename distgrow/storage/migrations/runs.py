@@ -1,6 +1,6 @@
 """The manifests of runs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from distgrow.config import flatten
 from distgrow.storage import files
@@ -15,18 +15,27 @@ _UNRECORDED = {
 }
 
 
-def run_manifest(location: Location) -> dict[str, Any]:
-    """`run.json`, with dotted settings. `needs_rescorer` says whether the run is unfinished without one."""
-    manifest = files.read_json(location)
-    recorded = dict(flatten(manifest["settings"]))
-    return {
-        "kind": manifest.get("kind", "recommender"),
-        "data": manifest["data"],
-        "parent": manifest.get("parent"),
-        "settings": _UNRECORDED | recorded,
+class RunManifest(NamedTuple):
+    """What `run.json` says."""
+
+    kind: str
+    fingerprint: str
+    parent: str | None
+    settings: dict[str, Any]  # dotted
+    needs_rescorer: bool  # whether the run is unfinished without one
+
+
+def run_manifest(location: Location) -> RunManifest:
+    stored = files.read_json(location)
+    recorded = dict(flatten(stored["settings"]))
+    return RunManifest(
+        kind=stored.get("kind", "recommender"),
+        fingerprint=stored["data"],
+        parent=stored.get("parent"),
+        settings=_UNRECORDED | recorded,
         # A run of format 1 has none, and gains one only if it is trained on.
-        "needs_rescorer": recorded.get("model.memory", False),
-    }
+        needs_rescorer=recorded.get("model.memory", False),
+    )
 
 
 def rows_manifest(location: Location) -> dict[str, Any]:

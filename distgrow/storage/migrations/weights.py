@@ -10,6 +10,7 @@ from distgrow.storage.files import Location
 
 # Patterns of parameters' names before format 4, and what they are now.
 _RENAMED: dict[str, str] = {}
+_BUFFER = "evaluator.order_matters"  # the only stored weight that is no parameter
 # The parts of those names, in the order in which a flat optimizer state holds the parameters.
 _ORDER = re.findall(
     r"\w+",
@@ -35,7 +36,7 @@ def optimizer_state(
     """Before format 4, each moment is one vector over all the stored `weights`."""
     if files.format_of(manifest) >= 4:
         return dict(stored)
-    names = sorted(weights, key=_place)
+    names = sorted(set(weights) - {_BUFFER}, key=_place)
     sizes = [weights[name].numel() for name in names]
     state = {"steps": stored["steps"]}
     for old, moment in (("mean", "exp_avg"), ("variance", "exp_avg_sq")):
