@@ -1,4 +1,6 @@
 """Numbers on which the Numba, torch and Triton kernels must agree."""
 
-MASKED = -1e30  # a logit that counts for nothing; unlike −inf, it is safe to subtract from itself
-DITHER = 0x9E37  # between the random roundings of neighbouring numbers in a bf16 table
+# The logit of a row that must get no probability. Unlike −inf, it is safe to subtract from itself.
+MASKED = -1e30
+# In stochastic rounding to bf16, what the noise of one number differs by from that of the number before it.
+DITHER = 0x9E37

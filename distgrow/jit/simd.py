@@ -1,259 +1,319 @@
-"""A row of floats as one Numba value, which lives in vector registers.
+"""SIMD vectors of fp32 numbers for Numba kernels, which LLVM maps onto any CPU's vector unit.
 
-LLVM does not vectorise loops over short rows of unknown width well. `rows_of` puts the width into an array's
-type, and `load` then gives a value that takes +, − and ·, and that LLVM maps onto any CPU's vector unit.
+`load(array, index)` and `store(array, index, vector)` take two kinds of arrays:
+
+- of rows, from `rows.rows_of`. The vector is the whole row `index`, converted if the array holds bf16;
+- flat ones of fp32. The vector is `array[index : index + VECTOR_WIDTH]`. Bounds are not checked.
+
+Vectors take +, − and *. With `y` and `x` from `rows_of`, this is y[i] += 2·x[i]:
+
+    store(y, i, load(y, i) + load(x, i) * 2.0)
+
+The public functions are Numba intrinsics. Their bodies run at compile time: they get the arguments' types,
+and return the call's signature and a function that emits its LLVM IR. Callers leave `typingctx` out.
 """
 
-import functools
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from distgrow.jit.constants import DITHER
+from distgrow.jit.rows import ROW_FIELD
 
-STRIDE = 16  # the lanes that `load` and `store` move in a flat array of floats
+VECTOR_WIDTH = 16  # the numbers that `load` and `store` move in a flat array
+_CACHE_LINE = 64  # bytes
+_MANTISSA_BITS = 23  # of fp32
+_BF16_SHIFT = 16  # bf16 is the upper half of fp32
 
+_INT16 = ir.IntType(16)
+_INT32 = ir.IntType(32)
+_FLOAT = ir.FloatType()
 
-@functools.cache
-def _record(kind: np.dtype, width: int) -> np.dtype:
-    return np.dtype([("lanes", kind, (width,))])
-
-
-@contextmanager
-def rows_named_by_width() -> Iterator[None]:
-    """While a kernel compiles, under Numba's compiler lock.
-
-    Numba names a record by a number that each process gives out anew. Helpers that two processes have
-    cached for two widths could then share a symbol, and a process that loads both would run the wrong one.
-    """
-    numbered = vars(types.Record)["mangling_args"]
-
-    def symbol_of(record: types.Record) -> tuple[str, tuple[Any, ...]]:
-        if "lanes" not in record.fields:
-            return numbered.fget(record)
-        lanes: Any = record.typeof("lanes")
-        return "Row", (lanes.dtype, *lanes.shape)
-
-    types.Record.mangling_args = property(symbol_of)  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        types.Record.mangling_args = numbered  # type: ignore[method-assign]
+_Values = Sequence[ir.Value]
+_Codegen = Callable[[BaseContext, ir.IRBuilder, Signature, _Values], ir.Value | None]
+_Definition = tuple[Signature, _Codegen]
 
 
-def rows_of(tensor: torch.Tensor) -> np.ndarray:
-    """A flat view of a contiguous fp32 or bf16 tensor, with one element for each run of its last axis."""
-    array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    return np.frombuffer(array, _record(array.dtype, array.shape[-1]))
+class VectorType(types.Type):
+    """Numba's type for a vector of `width` fp32 numbers."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Vector({width})")
 
 
-class Lanes(types.Type):
-    def __init__(self, count: int) -> None:
-        self.count = count
-        super().__init__(f"Lanes({count})")
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    """A vector's representation in LLVM: `<width x float>`."""
+
+    def __init__(self, manager: DataModelManager, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
 
 
-@register_model(Lanes)
-class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.count))
+def _intrinsic(function: Callable[..., _Definition]) -> Callable[..., Any]:
+    """Numba's decorator, typed so that mypy lets callers leave `typingctx` out."""
+    return intrinsic(function)
 
 
-def _layout(array: Any) -> tuple[int, bool]:
-    """How many lanes an array moves at a time, and whether it holds bf16."""
+def _row_type(array: types.Array) -> types.NestedArray:
+    assert isinstance(array.dtype, types.Record)
+    row = array.dtype.typeof(ROW_FIELD)
+    assert isinstance(row, types.NestedArray)
+    return row
+
+
+def _width(array: types.Array) -> int:
+    """Of the vectors that are loaded from an array, or stored in it."""
     if array.dtype == types.float32:
-        return STRIDE, False
-    row = array.dtype.typeof("lanes")
-    return row.shape[0], row.dtype == types.int16
+        return VECTOR_WIDTH
+    return _row_type(array).shape[0]
 
 
-def _integers(bits: int, count: int, value: int = 0) -> Any:
-    return ir.Constant(ir.VectorType(ir.IntType(bits), count), [value] * count)
+def _holds_bf16(array: types.Array) -> bool:
+    return array.dtype != types.float32 and _row_type(array).dtype == types.int16
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    count, half = _layout(signature.args[0])
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    stored = ir.VectorType(ir.IntType(16) if half else ir.FloatType(), count)
-    return builder.bitcast(builder.gep(data, [values[1]]), stored.as_pointer())
+def _int32_vector(width: int) -> ir.VectorType:
+    return ir.VectorType(_INT32, width)
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> Any:
-    """A number in every lane. Lanes are returned as they are."""
-    if isinstance(kind, Lanes):
+def _int32_constant(width: int, value: int) -> ir.Constant:
+    return ir.Constant(_int32_vector(width), [value] * width)
+
+
+def _broadcast(builder: ir.IRBuilder, scalar: ir.Value, width: int) -> ir.Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, width), None)
+    in_first = builder.insert_element(empty, scalar, _INT32(0))
+    return builder.shuffle_vector(in_first, empty, _int32_constant(width, 0))
+
+
+def _as_vector(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, value_type: types.Type, width: int
+) -> ir.Value:
+    """A vector as it is, or a scalar cast to fp32 and broadcast."""
+    if isinstance(value_type, VectorType):
         return value
-    return _splat(builder, context.cast(builder, value, kind, types.float32), lanes.count)
+    scalar = context.cast(builder, value, value_type, types.float32)
+    return _broadcast(builder, scalar, width)
 
 
-def _splat(builder: Any, value: Any, count: int) -> Any:
-    blank = ir.Constant(ir.VectorType(value.type, count), None)
-    return builder.shuffle_vector(
-        builder.insert_element(blank, value, ir.IntType(32)(0)), blank, _integers(32, count)
-    )
-
-
-def _intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
-    return intrinsic(function)  # callers pass no typing context, which a type checker cannot know
-
-
-@_intrinsic
-def load(typing: Any, array: Any, place: Any) -> Any:
-    count, half = _layout(array)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = builder.load(_address(context, builder, signature, values), align=2)
-        if not half:
-            return value
-        shift = _integers(32, count, 16)
-        wide = builder.shl(builder.zext(value, shift.type), shift)
-        return builder.bitcast(wide, context.get_value_type(signature.return_type))
-
-    return Lanes(count)(array, types.intp), emit
-
-
-def _storing(context: Any, builder: Any, signature: Any, values: Any, carry: Callable[[Any], Any]) -> None:
-    """`carry` gives what is added to the bits of floats before they are cut to bf16."""
-    count, half = _layout(signature.args[0])
-    stored = _spread(context, builder, values[2], signature.args[2], Lanes(count))
-    if half:
-        bits = builder.bitcast(stored, _integers(32, count).type)
-        bits = builder.lshr(builder.add(bits, carry(bits)), _integers(32, count, 16))
-        stored = builder.trunc(bits, _integers(16, count).type)
-    builder.store(stored, _address(context, builder, signature, values), align=2)
+def _pointer(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+    """To the vector at `array[index]`, in a call whose first two arguments are those."""
+    array = signature.args[0]
+    data = context.make_array(array)(context, builder, args[0]).data
+    element = _INT16 if _holds_bf16(array) else _FLOAT
+    vector = ir.VectorType(element, _width(array))
+    return builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
 
 
 @_intrinsic
-def store(typing: Any, array: Any, place: Any, value: Any) -> Any:
-    """`value` may be a number, for every lane. bf16 is rounded to nearest, ties to even."""
-    count = _layout(array)[0]
+def load(typingctx: Context, array: types.Array, index: types.Integer) -> _Definition:
+    """The vector at `array[index]`."""
+    width = _width(array)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        def carry(bits: Any) -> Any:
-            odd = builder.and_(builder.lshr(bits, _integers(32, count, 16)), _integers(32, count, 1))
-            return builder.add(odd, _integers(32, count, 0x7FFF))
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        stored = builder.load(_pointer(context, builder, signature, args), align=2)
+        if not _holds_bf16(array):
+            return stored
+        lower_half = builder.zext(stored, _int32_vector(width))
+        bits = builder.shl(lower_half, _int32_constant(width, _BF16_SHIFT))
+        return builder.bitcast(bits, ir.VectorType(_FLOAT, width))
 
-        _storing(context, builder, signature, values, carry)
-
-    return types.none(array, types.intp, value), emit
-
-
-@_intrinsic
-def store_dithered(typing: Any, array: Any, place: Any, value: Any, rounding_seed: Any) -> Any:
-    """bf16 is rounded as `RowStep` says."""
-    count = _layout(array)[0]
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        def carry(bits: Any) -> Any:
-            first = builder.add(builder.mul(values[1], values[1].type(count * DITHER)), values[3])
-            steps = ir.Constant(bits.type, [lane * DITHER & 0xFFFF for lane in range(count)])
-            every = _splat(builder, builder.trunc(first, ir.IntType(32)), count)
-            return builder.and_(builder.add(every, steps), _integers(32, count, 0xFFFF))
-
-        _storing(context, builder, signature, values, carry)
-
-    return types.none(array, types.intp, value, types.intp), emit
+    return VectorType(width)(array, types.intp), codegen
 
 
-def _hint(builder: Any, address: Any) -> None:
-    word = ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(hint, [address, word(0), word(2), word(1)])
+def _emit_store(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    args: _Values,
+    rounding_offset: Callable[[ir.Value], ir.Value],
+) -> None:
+    """Store the call's third argument at `array[index]`.
 
-
-@_intrinsic
-def prefetch(typing: Any, array: Any, place: Any) -> Any:
-    """Ask for a row to be brought into the cache. The place need not exist."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        row = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
-        for line in range(0, array.dtype.size, 64):
-            _hint(builder, builder.gep(row, [ir.IntType(32)(line)]))
-
-    return types.none(array, types.intp), emit
+    For bf16, `rounding_offset` maps the numbers' fp32 bits to what is added before their lower half is cut.
+    """
+    array = signature.args[0]
+    width = _width(array)
+    vector = _as_vector(context, builder, args[2], signature.args[2], width)
+    if _holds_bf16(array):
+        bits = builder.bitcast(vector, _int32_vector(width))
+        rounded = builder.add(bits, rounding_offset(bits))
+        upper_half = builder.lshr(rounded, _int32_constant(width, _BF16_SHIFT))
+        vector = builder.trunc(upper_half, ir.VectorType(_INT16, width))
+    builder.store(vector, _pointer(context, builder, signature, args), align=2)
 
 
 @_intrinsic
-def prefetch_row(typing: Any, matrix: Any, place: Any) -> Any:
-    """The same for a plain matrix."""
+def store(typingctx: Context, array: types.Array, index: types.Integer, value: types.Type) -> _Definition:
+    """Write a vector, or a broadcast scalar, at `array[index]`. bf16 is rounded to nearest, ties to even."""
+    width = _width(array)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        held = context.make_array(matrix)(context, builder, values[0])
-        size = builder.extract_value(held.strides, 0)
-        row = builder.gep(builder.bitcast(held.data, cgutils.voidptr_t), [builder.mul(size, values[1])])
-        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (line, _):
-            _hint(builder, builder.gep(row, [line]))
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> None:
+        def to_nearest_even(bits: ir.Value) -> ir.Value:
+            upper_half = builder.lshr(bits, _int32_constant(width, _BF16_SHIFT))
+            is_odd = builder.and_(upper_half, _int32_constant(width, 1))
+            return builder.add(is_odd, _int32_constant(width, 0x7FFF))
 
-    return types.none(matrix, types.intp), emit
+        _emit_store(context, builder, signature, args, to_nearest_even)
 
-
-@_intrinsic
-def zeros(typing: Any, array: Any) -> Any:
-    """As many lanes as `load` gives for this array."""
-    lanes = Lanes(_layout(array)[0])
-    return lanes(array), lambda context, *_: ir.Constant(context.get_value_type(lanes), None)
+    return types.none(array, types.intp, value), codegen
 
 
 @_intrinsic
-def total(typing: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), values[0].type])
-        add = cgutils.get_or_insert_function(
-            builder.module, kind, f"llvm.vector.reduce.fadd.v{lanes.count}f32"
-        )
-        return builder.call(add, [ir.FloatType()(-0.0), values[0]], fastmath=("reassoc",))
+def store_stochastic(
+    typingctx: Context,
+    array: types.Array,
+    index: types.Integer,
+    value: types.Type,
+    rounding_seed: types.Integer,
+) -> _Definition:
+    """As `store` for an array of rows, but bf16 is rounded stochastically, as `AdagradArgs` describes."""
+    width = _width(array)
 
-    return types.float32(lanes), emit
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> None:
+        row = args[1]
+        seed = args[3]
+
+        def noise(bits: ir.Value) -> ir.Value:
+            """(seed + DITHER·(row·width + column)) mod 2¹⁶."""
+            row_noise = builder.add(builder.mul(row, row.type(width * DITHER)), seed)
+            row_noise = _broadcast(builder, builder.trunc(row_noise, _INT32), width)
+            column_noise = ir.Constant(bits.type, [(column * DITHER) & 0xFFFF for column in range(width)])
+            return builder.and_(builder.add(row_noise, column_noise), _int32_constant(width, 0xFFFF))
+
+        _emit_store(context, builder, signature, args, noise)
+
+    return types.none(array, types.intp, value, types.intp), codegen
+
+
+def _emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Of one cache line."""
+    function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    for_reading = _INT32(0)
+    locality = _INT32(2)  # on x86, as far as the L2 cache
+    is_data = _INT32(1)
+    builder.call(function, [address, for_reading, locality, is_data])
 
 
 @_intrinsic
-def at_least(typing: Any, lanes: Any, least: Any) -> Any:
-    """NaN stays NaN."""
+def prefetch(typingctx: Context, rows: types.Array, index: types.Integer) -> _Definition:
+    """Ask for `rows[index]`, of an array of rows, to be brought into the cache. That row need not exist."""
+    assert isinstance(rows.dtype, types.Record)
+    row_bytes = rows.dtype.size
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        floor = _spread(context, builder, values[1], least, lanes)
-        return builder.select(builder.fcmp_ordered("<", values[0], floor), floor, values[0])
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> None:
+        row = builder.bitcast(_pointer(context, builder, signature, args), cgutils.voidptr_t)
+        for offset in range(0, row_bytes, _CACHE_LINE):
+            _emit_prefetch(builder, builder.gep(row, [_INT32(offset)]))
 
-    return lanes(lanes, least), emit
-
-
-@_intrinsic
-def as_exponent(typing: Any, lanes: Any) -> Any:
-    """Move each float's lowest bits into its exponent."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        shift = _integers(32, lanes.count, 23)
-        return builder.bitcast(builder.shl(builder.bitcast(values[0], shift.type), shift), values[0].type)
-
-    return lanes(lanes), emit
+    return types.none(rows, types.intp), codegen
 
 
 @_intrinsic
-def swap_pairs(typing: Any, lanes: Any) -> Any:
-    order = ir.Constant(_integers(32, lanes.count).type, [lane ^ 1 for lane in range(lanes.count)])
-    return lanes(lanes), lambda _, builder, __, values: builder.shuffle_vector(values[0], values[0], order)
+def prefetch_matrix_row(typingctx: Context, matrix: types.Array, index: types.Integer) -> _Definition:
+    """As `prefetch`, for an ordinary contiguous matrix of any dtype."""
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> None:
+        array = context.make_array(matrix)(context, builder, args[0])
+        row_bytes = builder.extract_value(array.strides, 0)
+        data = builder.bitcast(array.data, cgutils.voidptr_t)
+        row = builder.gep(data, [builder.mul(row_bytes, args[1])])
+        integer = row_bytes.type
+        with cgutils.for_range_slice(builder, integer(0), row_bytes, integer(_CACHE_LINE)) as (offset, _):
+            _emit_prefetch(builder, builder.gep(row, [offset]))
+
+    return types.none(matrix, types.intp), codegen
 
 
-def _define(operation: Any, instruction: str) -> None:
-    """Lanes on the left; lanes or a number on the right. Products may fuse, but nothing is reordered."""
+@_intrinsic
+def zero_vector(typingctx: Context, array: types.Array) -> _Definition:
+    """Zeros, as wide as the vectors that `load` gives for this array."""
+    vector = VectorType(_width(array))
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        right = _spread(context, builder, values[1], signature.args[1], signature.args[0])
-        return getattr(builder, instruction)(values[0], right, flags=("contract",))
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        return ir.Constant(context.get_value_type(vector), None)
 
-    type_callable(operation)(lambda _: lambda left, right: left if isinstance(left, Lanes) else None)
-    for right in (Lanes, types.Number):
-        lower_builtin(operation, Lanes, right)(emit)
+    return vector(array), codegen
 
 
-for _name in ("add", "sub", "mul"):
-    _define(getattr(operator, _name), f"f{_name}")
-    _define(getattr(operator, f"i{_name}"), f"f{_name}")
+@_intrinsic
+def reduce_sum(typingctx: Context, vector: VectorType) -> _Definition:
+    """The sum of a vector's numbers, in whatever order is fastest."""
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        function_type = ir.FunctionType(_FLOAT, [_FLOAT, args[0].type])
+        name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
+        function = cgutils.get_or_insert_function(builder.module, function_type, name)
+        return builder.call(function, [_FLOAT(-0.0), args[0]], fastmath=("reassoc",))
+
+    return types.float32(vector), codegen
+
+
+@_intrinsic
+def clamp_min(typingctx: Context, vector: VectorType, minimum: types.Type) -> _Definition:
+    """The elementwise maximum of the two. NaN in `vector` stays NaN."""
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        floor = _as_vector(context, builder, args[1], minimum, vector.width)
+        is_below = builder.fcmp_ordered("<", args[0], floor)
+        return builder.select(is_below, floor, args[0])
+
+    return vector(vector, minimum), codegen
+
+
+@_intrinsic
+def as_exponent(typingctx: Context, vector: VectorType) -> _Definition:
+    """Shift each number's lowest bits into its exponent. If they hold n + 127, the result is 2ⁿ."""
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        bits = builder.bitcast(args[0], _int32_vector(vector.width))
+        shifted = builder.shl(bits, _int32_constant(vector.width, _MANTISSA_BITS))
+        return builder.bitcast(shifted, args[0].type)
+
+    return vector(vector), codegen
+
+
+@_intrinsic
+def swap_pairs(typingctx: Context, vector: VectorType) -> _Definition:
+    """[a, b, c, d] → [b, a, d, c]."""
+    order = ir.Constant(_int32_vector(vector.width), [index ^ 1 for index in range(vector.width)])
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        return builder.shuffle_vector(args[0], args[0], order)
+
+    return vector(vector), codegen
+
+
+def _register_operator(operation: Callable[..., object], instruction: str) -> None:
+    """Teach Numba `operation` with a vector on the left, and a vector or a scalar on the right."""
+
+    def result_type(left: types.Type, right: types.Type) -> VectorType | None:
+        return left if isinstance(left, VectorType) else None
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values) -> ir.Value:
+        left_type, right_type = signature.args
+        right = _as_vector(context, builder, args[1], right_type, left_type.width)
+        # "contract" lets a product and a sum fuse into one instruction. Nothing is reordered.
+        return getattr(builder, instruction)(args[0], right, flags=("contract",))
+
+    type_callable(operation)(lambda typingctx: result_type)
+    lower_builtin(operation, VectorType, VectorType)(codegen)
+    lower_builtin(operation, VectorType, types.Number)(codegen)
+
+
+_register_operator(operator.add, "fadd")
+_register_operator(operator.iadd, "fadd")
+_register_operator(operator.sub, "fsub")
+_register_operator(operator.isub, "fsub")
+_register_operator(operator.mul, "fmul")
+_register_operator(operator.imul, "fmul")

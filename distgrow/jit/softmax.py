@@ -1,67 +1,93 @@
-"""The steps that the Numba kernels share: a softmax over consecutive rows, and a top-k list."""
+"""The inner loops of a softmax over consecutive rows, which the table's kernels and attention share.
 
-from typing import Any
+Logits live in a flat buffer that is read and written a vector at a time. So a buffer for `size` rows needs
+`size + VECTOR_WIDTH` numbers.
+"""
 
 import numba
 import numpy as np
 
+from distgrow.jit.annotations import FloatArray, RowArray, Vector
 from distgrow.jit.compiling import INLINE
 from distgrow.jit.constants import MASKED
-from distgrow.jit.simd import STRIDE, as_exponent, at_least, load, prefetch, store, total, zeros
+from distgrow.jit.simd import (
+    VECTOR_WIDTH,
+    as_exponent,
+    clamp_min,
+    load,
+    prefetch,
+    reduce_sum,
+    store,
+    zero_vector,
+)
+from distgrow.jit.top_list import insert  # noqa: F401
 
 Array = np.ndarray
+NO_ROW = -1  # for `skip` and `prefetch_start`
+_LOG2_E = 1.4426950408889634
+_MIN_EXPONENT = -80.0  # keeps powers of two far from the subnormal numbers
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float's exponent, in the lowest bits
 
 
 @numba.njit(**INLINE)
-def logits_of(query: Any, rows: Array, bias: Array, low: int, size: int, skip: int, out: Array) -> Any:
-    """out = rows·query + bias for `size` rows from `low`. Returns the largest. `out` needs `STRIDE` spare."""
-    peak = np.float32(MASKED)
-    for r in range(size):
-        logit = np.float32(MASKED) if low + r == skip else total(load(rows, low + r) * query) + bias[low + r]
-        out[r] = logit
-        peak = logit if logit > peak else peak
+def compute_logits(
+    query: Vector, rows: RowArray, bias: FloatArray, start: int, size: int, skip: int, out: FloatArray
+) -> np.float32:
+    """out[i] = rows[start + i]·query + bias[start + i] for i < size. Returns the largest.
+
+    The row `skip` gets `MASKED`, and so does the padding after the last row.
+    """
+    max_logit = np.float32(MASKED)
+    for i in range(size):
+        row = start + i
+        if row == skip:
+            out[i] = MASKED
+            continue
+        logit = reduce_sum(load(rows, row) * query) + bias[row]
+        out[i] = logit
+        if logit > max_logit:
+            max_logit = logit
     store(out, size, MASKED)
-    return peak
+    return max_logit
 
 
 @numba.njit(**INLINE)
-def exponentiate(logits: Array, size: int, shift: Any, out: Array) -> Any:
-    """out = exp(logits − shift), to 2e-7, for logits up to `shift`. Returns their sum."""
-    sums = zeros(logits)
-    for r in range(0, size, STRIDE):
-        x = at_least((load(logits, r) - shift) * 1.4426950408889634, -80.0)
-        rounded = x + _ROUNDER
-        f = x - (rounded - _ROUNDER)
-        series = ((f * 1.5403530e-4 + 1.3333558e-3) * f + 9.6181291e-3) * f + 5.5504109e-2  # of 2^f
-        power = (((series * f + 2.4022651e-1) * f + 6.9314718e-1) * f + 1.0) * as_exponent(rounded)
-        store(out, r, power)
-        sums += power
-    return total(sums)
+def exp_and_sum(logits: FloatArray, size: int, shift: np.float32, out: FloatArray) -> np.float32:
+    """out[i] = exp(logits[i] − shift) for i < size. Returns their sum. `out` may be `logits`.
+
+    No logit may exceed `shift`. The relative error is 2e-7.
+    """
+    sums = zero_vector(logits)
+    for i in range(0, size, VECTOR_WIDTH):
+        # exp(x) = 2^exponent = 2^round(exponent) · 2^fraction
+        exponent = clamp_min((load(logits, i) - shift) * _LOG2_E, _MIN_EXPONENT)
+        rounded = exponent + _ROUNDER
+        fraction = exponent - (rounded - _ROUNDER)
+        # Taylor's series of 2^fraction, by Horner's rule.
+        series = fraction * 1.5403530e-4 + 1.3333558e-3
+        series = series * fraction + 9.6181291e-3
+        series = series * fraction + 5.5504109e-2
+        series = series * fraction + 2.4022651e-1
+        series = series * fraction + 6.9314718e-1
+        series = series * fraction + 1.0
+        exponential = series * as_exponent(rounded)
+        store(out, i, exponential)
+        sums += exponential
+    return reduce_sum(sums)
 
 
 @numba.njit(**INLINE)
-def combine(coefficients: Array, rows: Array, low: int, size: int, ahead: int) -> Any:
-    """coefficients·rows, in two sums so that neither waits for the other. Prefetches rows from `ahead`."""
-    even, odd = zeros(rows), zeros(rows)
-    for r in range(0, size - 1, 2):
-        if ahead >= 0:
-            prefetch(rows, ahead + r)
-            prefetch(rows, ahead + r + 1)
-        even += load(rows, low + r) * coefficients[r]
-        odd += load(rows, low + r + 1) * coefficients[r + 1]
+def weighted_sum(weights: FloatArray, rows: RowArray, start: int, size: int, prefetch_start: int) -> Vector:
+    """Σ weights[i]·rows[start + i] over i < size. Meanwhile it prefetches the rows from `prefetch_start`."""
+    # Two sums, so that neither addition waits for the one before it.
+    even = zero_vector(rows)
+    odd = zero_vector(rows)
+    for i in range(0, size - 1, 2):
+        if prefetch_start >= 0:
+            prefetch(rows, prefetch_start + i)
+            prefetch(rows, prefetch_start + i + 1)
+        even += load(rows, start + i) * weights[i]
+        odd += load(rows, start + i + 1) * weights[i + 1]
     if size % 2:
-        even += load(rows, low + size - 1) * coefficients[size - 1]
+        even += load(rows, start + size - 1) * weights[size - 1]
     return even + odd
-
-
-@numba.njit(**INLINE)
-def insert(scores: Array, rows: Array, score: Any, row: int) -> None:
-    """Offer a row to a list that is kept best first, equal scores in the order of their rows."""
-    place = len(scores)
-    while place and (score > scores[place - 1] or (score == scores[place - 1] and row < rows[place - 1])):
-        place -= 1
-        if place + 1 < len(scores):
-            scores[place + 1], rows[place + 1] = scores[place], rows[place]
-    if place < len(scores):
-        scores[place], rows[place] = score, row

@@ -1,11 +1,12 @@
-"""From a log to the tree and the vectors that its rows start from, a lot of items at a time.
+"""From a log to the tree, and to the vectors that the table's rows start from.
 
-First every item gets a top cluster. Then each top cluster is partitioned on its own, by one worker. So a
-process holds the vectors of one lot, or of one top cluster if that is more.
+There are two passes over the catalog, each a chunk of items at a time. The first gives every item a top
+cluster. In the second, each top cluster is partitioned on its own, by one worker. So a process holds the
+vectors of one chunk, or of one top cluster if that is more.
 """
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,9 +19,12 @@ from distgrow.distributed.communicator import Communicator
 from distgrow.partition import kmeans
 from distgrow.partition.balance import balanced_order
 from distgrow.partition.cooccurrence import CHUNK_NUMBERS, CooccurrenceEmbedding, event_counts
-from distgrow.partition.initial_vectors import starting_vectors
+from distgrow.partition.initial_vectors import initial_vectors
 from distgrow.partition.item_features import ContentBlend
-from distgrow.partition.tree import Tree, level_sizes
+from distgrow.partition.tree import FIELD_DTYPES, Tree, level_sizes
+
+# Takes the number of a first row, and the initial vectors [n, width] of the rows from there.
+SaveVectors = Callable[[int, Tensor], None]
 
 
 def build_catalog(
@@ -28,112 +32,173 @@ def build_catalog(
     items: int,
     settings: Settings,
     comm: Communicator,
-    keep: Callable[[int, Tensor], None],
-    described: np.ndarray | None = None,
+    save_vectors: SaveVectors,
+    features: np.ndarray | None = None,
 ) -> Tree | None:
-    """Every worker calls this, and the first gets the tree.
+    """Partition the catalog. Every worker calls this; rank 0 gets the tree, and the others None.
 
-    `keep` is handed starting vectors and the number of their first row. The top clusters follow the last row.
+    Each worker hands the initial vectors that it makes to `save_vectors`. Those of the top clusters are
+    numbered after the last row. `features` [items, any width] are the user's own vectors for the items.
     """
-    counts = event_counts(training, items, comm)
-    builder = _Builder(
-        CooccurrenceEmbedding(training, counts, settings.model.partition_width, settings.seed, comm),
-        counts,
-        settings,
-        comm,
-    )
-    parts = builder.go(keep, described)
-    del builder
-    if comm.rank:
+    builder = _Builder(training, items, settings, comm, features)
+    parts = builder.build_subtrees(builder.choose_top_clusters(), save_vectors)
+    del builder  # its memory is freed before the parts are copied
+    if comm.rank != 0:
         return None
-    arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-    return Tree(**arrays | {"start": np.append(arrays["start"], len(arrays["item"]))})
+    fields = {name: np.concatenate(parts.pop(name)) for name in FIELD_DTYPES}
+    fields["start"] = np.append(fields["start"], len(fields["item"]))
+    return Tree(**fields)
+
+
+@dataclass(frozen=True)
+class _TopClusters:
+    """The result of the first pass."""
+
+    label: np.ndarray  # [items] each item's top cluster, as uint8
+    size: np.ndarray  # [tops] the items in each
+    level_sizes: np.ndarray  # [tops, depth] the clusters that each is to have at each level, from 1
 
 
 class _Builder:
+    """One worker's part in building the tree. All workers call its methods in step."""
+
     def __init__(
-        self, walk: CooccurrenceEmbedding, counts: np.ndarray, settings: Settings, comm: Communicator
+        self,
+        training: Histories,
+        items: int,
+        settings: Settings,
+        comm: Communicator,
+        features: np.ndarray | None,
     ) -> None:
-        self.walk, self.counts, self.settings, self.comm = walk, counts, settings, comm
-        self.lot, self.gpu = CHUNK_NUMBERS // settings.model.partition_width, settings.train.device != "cpu"
-        self.negative = settings.has_negative_rows
-        self.blend: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda items, vectors: vectors
-        self.levels = level_sizes(settings.fading.rank)
+        self._settings = settings
+        self._comm = comm
+        self._features = features
+        self._width = settings.model.partition_width
+        self._chunk_items = CHUNK_NUMBERS // self._width
+        self._gpu = settings.train.device != "cpu"
+        self._level_sizes = level_sizes(settings.fading.rank)
+        self._counts = event_counts(training, items, comm)
+        self._embedding = CooccurrenceEmbedding(training, self._counts, self._width, settings.seed, comm)
+        self._blend: ContentBlend | None = None  # fitted in the first pass, if there are features
 
-    def clustered(self, vectors: np.ndarray) -> np.ndarray:
-        if self.settings.fading.partition == "random":
-            return np.random.default_rng(self.settings.seed).permutation(vectors)
-        return vectors
+    def choose_top_clusters(self) -> _TopClusters:
+        """The first pass. The top clusters are numbered so that any range of them is a balanced shard."""
+        label = self._assign_top_clusters()
+        tops = self._level_sizes[0]
+        size = np.zeros(tops, np.int64)
+        events = np.zeros(tops)
+        mass = np.zeros(tops)
+        for chunk in chunk_slices(len(label)):
+            size += np.bincount(label[chunk], minlength=tops)
+            events += np.bincount(label[chunk], self._counts[chunk], minlength=tops)
+            mass += np.bincount(label[chunk], kmeans.mass_of(self._counts[chunk]), minlength=tops)
 
-    def top_clusters(self, described: np.ndarray | None) -> np.ndarray:
-        """Of each item. A lot takes every n-th item, so each is a fair sample and can be balanced alone."""
-        items, tops = len(self.counts), self.levels[0]
-        lots, top = min(-(-items // self.lot), items // tops), np.zeros(items, np.uint8)
-        centroids = np.zeros((tops, self.settings.model.partition_width), np.float32)
-        for number, members, vectors in self.walk.lots(
-            self.walk.items % lots, lots, lambda n: np.arange(n, items, lots)
-        ):
-            if described is not None and number < self.comm.world_size:
-                self.blend = ContentBlend(described, self.counts, members, vectors, self.comm)
-            vectors, mass = (
-                self.clustered(self.blend(members, vectors)),
-                kmeans.mass_of(self.counts[members]),
-            )
-            if number == 0:
-                centroids = kmeans.centroids_of(vectors, mass, tops, self.settings.seed, self.gpu)
-            if number < self.comm.world_size:
-                centroids = self.comm.all_gather(torch.from_numpy(centroids))[0].numpy()
-            if len(members):
-                top[members] = kmeans.assign(vectors, mass, centroids)
-        return self.comm.all_reduce(torch.from_numpy(top)).numpy()
+        order = balanced_order(np.stack([size, events]).T)
+        label[:] = np.argsort(order).astype(np.uint8)[label]
+        item_clusters = kmeans.apportion(self._level_sizes[-1], mass[order], limits=size[order])
+        # Under a top cluster, the number of clusters grows by the same factor from each level to the next.
+        exponents = np.linspace(0, 1, len(self._level_sizes))
+        clusters_per_level = np.round(item_clusters[:, None] ** exponents).astype(np.int64)
+        return _TopClusters(label, size[order], clusters_per_level)
 
-    def ordered(self, top: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Number the top clusters anew, in place. Returns their items, and their clusters at each level."""
-        tops, depth, totals = self.levels[0], len(self.levels), np.zeros((3, self.levels[0]))
-        for some in chunk_slices(len(top)):
-            weights = None, self.counts[some], kmeans.mass_of(self.counts[some])
-            totals += [np.bincount(top[some], each, tops) for each in weights]
-        order = balanced_order(totals[:2].T)
-        top[:], sizes = np.argsort(order).astype(np.uint8)[top], totals[0, order].astype(np.int64)
-        leaves = kmeans.apportion(self.levels[-1], totals[2, order], sizes)
-        return sizes, np.round(leaves[:, None] ** np.linspace(0, 1, depth)).astype(np.int64)
+    def _assign_top_clusters(self) -> np.ndarray:
+        """[items]. A chunk takes every n-th item, so each is a fair sample and can be balanced alone."""
+        comm = self._comm
+        item_count = len(self._counts)
+        tops = self._level_sizes[0]
+        chunk_count = -(-item_count // self._chunk_items)
+        chunk_count = min(chunk_count, item_count // tops)  # a chunk needs an item for each top cluster
 
-    def go(
-        self, keep: Callable[[int, Tensor], None], described: np.ndarray | None
-    ) -> dict[str, list[np.ndarray]]:
-        """On the first worker, the tree's arrays in parts."""
-        comm, top = self.comm, self.top_clusters(described)
-        sizes, clusters = self.ordered(top)
-        first_row = offsets_of(sizes + clusters[:, 1:].sum(1) + self.negative * clusters[:, -1])
-        lots, means = (
-            runs_within(sizes, self.lot),
-            torch.zeros(len(sizes), self.settings.model.partition_width),
-        )
-        lot_of = owners(np.array([lot.stop - lot.start for lot in lots])).astype(np.uint8)[top]
-        parts: dict[str, list[np.ndarray]] = {field.name: [] for field in fields(Tree)}
-        for number, members, vectors in self.walk.lots(
-            lot_of[self.walk.items], len(lots), lambda n: np.flatnonzero(lot_of == n)
-        ):
-            trees, starts, labels, vectors = [], [], top[members], self.blend(members, vectors)
-            for each in range(len(sizes))[lots[number]] if len(members) else ():
-                own = np.flatnonzero(labels == each)
-                tree, start = self.subtree(members[own], vectors[own], clusters[each])
-                trees.append(tree.moved(each, first_row[each]))
-                starts.append(start[:-1])
-                means[each] = start[-1]
-            if starts:
-                keep(int(first_row[lots[number].start]), torch.cat(starts))
-            for name, gathered in parts.items():
-                mine = [getattr(tree, name) for tree in trees]
-                gathered.append(comm.gather_on_rank0(np.concatenate([np.empty(0, Tree.KINDS[name]), *mine])))
-        means = comm.all_reduce(means)
-        if comm.rank == 0:
-            keep(int(first_row[-1]), means.half())
+        def items_of(chunk: int) -> np.ndarray:
+            return np.arange(chunk, item_count, chunk_count)
+
+        label = np.zeros(item_count, np.uint8)  # there are at most 256 top clusters
+        centroids = np.zeros((tops, self._width), np.float32)
+        chunks = self._embedding.chunks(self._embedding.items % chunk_count, chunk_count, items_of)
+        for chunk, items, vectors in chunks:
+            # The blend and the centroids are fitted to chunk 0, and reach each worker with its first chunk.
+            is_first_of_worker = chunk < comm.world_size
+            if is_first_of_worker and self._features is not None:
+                self._blend = ContentBlend(self._features, self._counts, items, vectors, comm)
+            if self._blend is not None:
+                self._blend.apply_(items, vectors)
+            vectors = self._shuffled_if_random(vectors)
+            mass = kmeans.mass_of(self._counts[items])
+            if chunk == 0:
+                centroids = kmeans.fit_centroids(vectors, mass, tops, self._settings.seed, self._gpu)
+            if is_first_of_worker:
+                centroids = comm.all_gather(torch.from_numpy(centroids))[0].numpy()
+            if len(items):
+                label[items] = kmeans.assign(vectors, mass, centroids)
+        # Each item was labelled by one worker, and is 0 on the others.
+        return comm.all_reduce(torch.from_numpy(label)).numpy()
+
+    def build_subtrees(self, tops: _TopClusters, save_vectors: SaveVectors) -> dict[str, list[np.ndarray]]:
+        """The second pass. On rank 0, returns each of the tree's fields in parts; `start` lacks its end."""
+        row_counts = tops.size + tops.level_sizes[:, 1:].sum(1)
+        if self._settings.has_negative_rows:
+            row_counts += tops.level_sizes[:, -1]
+        first_row = offsets_of(row_counts)
+
+        # Here a chunk is some consecutive top clusters.
+        top_ranges = [range(run.start, run.stop) for run in runs_within(tops.size, self._chunk_items)]
+        chunk_of_top = owners(np.array([len(top_range) for top_range in top_ranges])).astype(np.uint8)
+        chunk_of_item = chunk_of_top[tops.label]
+
+        def items_of(chunk: int) -> np.ndarray:
+            return np.flatnonzero(chunk_of_item == chunk)
+
+        top_vectors = torch.zeros(len(tops.size), self._width)
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in FIELD_DTYPES}
+        chunks = self._embedding.chunks(chunk_of_item[self._embedding.items], len(top_ranges), items_of)
+        for chunk, items, vectors in chunks:
+            if self._blend is not None:
+                self._blend.apply_(items, vectors)
+            labels = tops.label[items]
+            own_tops = top_ranges[chunk] if chunk < len(top_ranges) else range(0)
+            subtrees = []
+            row_vectors = []
+            for top in own_tops:
+                members = np.flatnonzero(labels == top)
+                subtree, initial = self._subtree(items[members], vectors[members], tops.level_sizes[top])
+                subtrees.append(_as_part(subtree, top, first_row[top]))
+                row_vectors.append(initial[:-1])
+                top_vectors[top] = initial[-1]
+            if own_tops:
+                save_vectors(int(first_row[own_tops.start]), torch.cat(row_vectors))
+            for name, dtype in FIELD_DTYPES.items():
+                arrays = [np.empty(0, dtype), *(getattr(subtree, name) for subtree in subtrees)]
+                parts[name].append(self._comm.gather_on_rank0(np.concatenate(arrays)))
+
+        top_vectors = self._comm.all_reduce(top_vectors)
+        if self._comm.rank == 0:
+            save_vectors(int(first_row[-1]), top_vectors.half())
         return parts
 
-    def subtree(self, items: np.ndarray, vectors: np.ndarray, clusters: np.ndarray) -> tuple[Tree, Tensor]:
-        counts = self.counts[items]
-        labels = kmeans.partition(self.clustered(vectors), counts, clusters, self.settings.seed, self.gpu)
-        tree = Tree.of(labels, counts, self.negative)
-        named = np.where(tree.item >= 0, items[tree.item], -1).astype(np.int32)
-        return replace(tree, item=named), starting_vectors(tree, vectors)
+    def _subtree(
+        self, items: np.ndarray, vectors: np.ndarray, clusters_per_level: np.ndarray
+    ) -> tuple[Tree, Tensor]:
+        """The tree of one top cluster's items, and its initial vectors [rows + 1, width]."""
+        settings = self._settings
+        counts = self._counts[items]
+        clustered = self._shuffled_if_random(vectors)
+        labels = kmeans.nested_labels(clustered, counts, clusters_per_level, settings.seed, self._gpu)
+        tree = Tree.of(labels, counts, settings.has_negative_rows)  # its items are indices into `items`
+        catalog_items = np.where(tree.item >= 0, items[tree.item], -1).astype(np.int32)
+        return replace(tree, item=catalog_items), initial_vectors(tree, vectors)
+
+    def _shuffled_if_random(self, vectors: np.ndarray) -> np.ndarray:
+        """What k-means gets. A random partition has the usual shape, with items in each other's places."""
+        if self._settings.fading.partition == "random":
+            return np.random.default_rng(self._settings.seed).permutation(vectors)
+        return vectors
+
+
+def _as_part(subtree: Tree, top: int, first_row: int) -> Tree:
+    """A top cluster's tree, renumbered as a part of the whole. `start` loses its end, so that parts join."""
+    return replace(
+        subtree,
+        start=subtree.start[:-1] + first_row,
+        parent=np.where(subtree.parent >= 0, subtree.parent + first_row, -1),
+        top=subtree.top + top,
+    )

@@ -1,216 +1,243 @@
 """Item vectors from co-occurrence, for k-means to cluster.
 
-Random vectors take a few steps of subspace iteration on the item → window → item walk. Stopping early keeps
-the small communities that a converged SVD of this width would smooth away.
+Histories are cut into windows of a few events. Items start from random vectors, and then take a few rounds of
+subspace iteration: a window's vector is the sum of its items', and an item's is the whitened, normalised sum
+of its windows'. Stopping early keeps the small communities that a converged SVD of this width would smooth
+away.
 
-Only the windows' vectors are kept, each worker's for its own share of the log. An item's vector is the sum
-of its windows', and exists only while its lot of items is being worked on. The sums are of integers, so
-they do not depend on how the log is shared out.
+Only the windows' vectors are kept, each worker's for its own share of the log. Items' vectors are summed from
+them a chunk of items at a time. The sums are of integers, so they do not depend on the number of workers.
 """
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from distgrow.data import noise
-from distgrow.data.arrays import CHUNK_SIZE, offsets_of, owners, ranges, runs_within, stable_order
+from distgrow.data.arrays import CHUNK_SIZE, chunk_slices, offsets_of, ranges, runs_within, stable_order
 from distgrow.data.histories import Histories
 from distgrow.distributed.all_to_all import AllToAllPlan
 from distgrow.distributed.communicator import Communicator
-from distgrow.jit.compiling import parallel_kernel
-from distgrow.jit.simd import prefetch_row
-from distgrow.jit.softmax import Array
+from distgrow.partition.window_index import WindowIndex
 
-WINDOW = 10
+WINDOW = 10  # events
 ROUNDS = 8
 LEAST_WINDOWS = 1_500_000  # that are kept; a larger catalog keeps one for every three items
-CHUNK_NUMBERS = 1 << 24  # in the vectors of a lot that k-means gets
-_LOT = 8192  # items in the walk, which stay in cache
-_SAMPLE = 50_000
-_SPREAD = 32  # the standard deviation of a vector's entries, as bytes
-_AHEAD = 12  # windows whose vectors are on their way to the cache
-Turn = tuple[Array, Array]  # some of this worker's items, and the worker that sums each
+CHUNK_NUMBERS = 1 << 24  # in the vectors of a chunk of items that k-means gets
+_CACHED_ITEMS = 8192  # a chunk of items whose vectors stay in cache
+_WHITENING_ITEMS = 50_000  # the sample whose covariance is measured
+_WHITENING_SCALE = 1024  # its unit vectors are rounded to whole numbers at this scale, so sums are exact
+_INT8_STD = 32  # the standard deviation of an item vector's entries, as int8
+_INT8_MAX = 127
+_PRIORITIES = 2048  # the distinct priorities that windows can have
 
 
 def most_windows(items: int) -> int:
+    """About how many windows all workers together keep for a catalog of this size."""
     return max(LEAST_WINDOWS, items // 3)
 
 
-def event_counts(histories: Histories, items: int, comm: Communicator) -> Array:
-    counts, share = np.zeros(items, np.int32), histories.share(comm.rank, comm.world_size)
+def event_counts(histories: Histories, items: int, comm: Communicator) -> np.ndarray:
+    """[items] each item's number of events. Every worker calls this, and counts its own share."""
+    counts = np.zeros(items, np.int32)
+    share = histories.share(comm.rank, comm.world_size)
     for users in runs_within(share.lengths, CHUNK_SIZE):
         np.add.at(counts, share[users].events(), np.int32(1))
     return comm.all_reduce(torch.from_numpy(counts)).numpy()
 
 
+def _window_counts(histories: Histories) -> np.ndarray:
+    return -(-histories.lengths // WINDOW)
+
+
 def _windows(share: Histories) -> Iterator[Histories]:
+    """Each window as a history of its own, for a chunk of users at a time."""
     for users in runs_within(share.lengths, CHUNK_SIZE):
-        some = share[users]
-        count = -(-some.lengths // WINDOW)
-        start = np.repeat(some.start, count) + ranges(np.zeros_like(count), count) * WINDOW
-        yield Histories(some.item, start, np.minimum(start + WINDOW, np.repeat(some.stop, count)))
+        histories = share[users]
+        counts = _window_counts(histories)
+        number_in_history = ranges(np.zeros_like(counts), counts)
+        start = np.repeat(histories.start, counts) + number_in_history * WINDOW
+        stop = np.minimum(start + WINDOW, np.repeat(histories.stop, counts))
+        yield Histories(histories.item, start, stop)
 
 
-def _kept_windows(histories: Histories, counts: Array, seed: int, comm: Communicator) -> list[Histories]:
-    """Of this worker's share. Where there are too many, those with a rare item are the likeliest to stay."""
-    share, most = histories.share(comm.rank, comm.world_size), most_windows(len(counts))
-    if comm.all_reduce(torch.tensor([(-(-share.lengths // WINDOW)).sum()])) <= most:
+def _priorities(windows: Histories, counts: np.ndarray, seed: int) -> np.ndarray:
+    """[windows] the logarithm of a uniform draw times the events of the rarest item. The lowest are kept."""
+    rarest = np.minimum.reduceat(counts[windows.events()], offsets_of(windows.lengths)[:-1])
+    draw = rarest * noise.uniform(windows.start, seed)
+    priorities = 32 * np.log2(draw) + _PRIORITIES // 2
+    return priorities.clip(0, _PRIORITIES - 1).astype(np.int16)
+
+
+def _kept_windows(histories: Histories, counts: np.ndarray, seed: int, comm: Communicator) -> list[Histories]:
+    """This worker's windows. Where there are too many, those with a rare item are the likeliest to stay."""
+    share = histories.share(comm.rank, comm.world_size)
+    limit = most_windows(len(counts))
+    total = comm.all_reduce(torch.tensor([_window_counts(share).sum()]))
+    if total <= limit:
         return list(_windows(share))
 
-    def grades(windows: Histories) -> Array:
-        rarest = np.minimum.reduceat(counts[windows.events()], offsets_of(windows.lengths)[:-1])
-        return (
-            (32 * np.log2(rarest * noise.uniform(windows.start, seed)) + 1024).clip(0, 2047).astype(np.int16)
-        )
+    chunk_priorities = [_priorities(windows, counts, seed) for windows in _windows(share)]
+    histogram = np.zeros(_PRIORITIES, np.int64)
+    for priorities in chunk_priorities:
+        histogram += np.bincount(priorities, minlength=_PRIORITIES)
+    histogram = comm.all_reduce(torch.from_numpy(histogram)).numpy()
+    threshold = np.searchsorted(histogram.cumsum(), limit)
+    return [
+        windows[priorities <= threshold]
+        for windows, priorities in zip(_windows(share), chunk_priorities, strict=True)
+    ]
 
-    graded = [grades(windows) for windows in _windows(share)]
-    tally = sum((np.bincount(each, minlength=2048) for each in graded), np.zeros(2048, np.int64))
-    bar = np.searchsorted(comm.all_reduce(torch.from_numpy(tally)).numpy().cumsum(), most)
-    return [windows[each <= bar] for windows, each in zip(_windows(share), graded, strict=True)]
+
+@dataclass(frozen=True)
+class _Exchange:
+    """One all-to-all, in which each worker collects the sums for one chunk of items."""
+
+    entries: np.ndarray  # [n] the entries of this worker's index whose items are in any of those chunks
+    owner: np.ndarray  # [n] the worker whose chunk each is in
+
+
+@dataclass(frozen=True)
+class _ItemSums:
+    """The result of an `_Exchange` on one worker, for those items of its chunk that are in any window."""
+
+    items: np.ndarray  # [m] sorted
+    sums: Tensor  # [m, width] of their windows' vectors, over all workers
+    plan: AllToAllPlan  # by which the workers' partial sums arrived
+    item_of_arrival: Tensor | slice  # for each partial sum, its item's index in `items`
+
+    def send_back(self, vectors: Tensor) -> np.ndarray:
+        """[m, width] → [n, width]: give each worker the vectors of the entries that it sent sums for."""
+        return self.plan.answer(vectors[self.item_of_arrival])[0].numpy()
 
 
 class CooccurrenceEmbedding:
-    """Every worker builds one, and calls its methods in step with the others."""
+    """The windows' vectors after the last round, from which `chunks` gives the items' vectors.
+
+    Every worker builds one, and calls its methods in step with the others.
+    """
 
     def __init__(
-        self, histories: Histories, counts: Array, width: int, seed: int, comm: Communicator
+        self, histories: Histories, counts: np.ndarray, width: int, seed: int, comm: Communicator
     ) -> None:
-        self._comm, self._width, self._seed = comm, width, seed
-        windows = self._index(_kept_windows(histories, counts, seed, comm))
-        self._sum = torch.int32 if int(counts.max()) * WINDOW * 127 < 2**31 else torch.int64
-        stride = max(1, len(counts) // _SAMPLE)
-        sample = self._deal(np.where(self.items % stride, comm.world_size, 0), 1)[0]
-        turns = self._deal(self.items // _LOT, -(-len(counts) // _LOT))
-        self._centres, following = (np.zeros((windows, width), np.int16) for _ in range(2))
-        for which, _ in turns:
-            self._spread(which, self._random(self.items[which]), self._centres)
-        self._whiten(sample)
-        for _ in range(ROUNDS - 1):
-            for turn in turns:
-                route, _, places, sums = self._summed(turn)
-                vectors = self._unit(sums, _SPREAD * width**0.5).round_().clamp_(-127, 127).to(torch.int8)
-                self._spread(turn[0], route.answer(vectors[places])[0].numpy(), following)
-            self._centres, following = following, self._centres
-            following[:] = 0
-            self._whiten(sample)
+        """`counts` [items] is from `event_counts`, and `width` is that of the vectors."""
+        self._comm = comm
+        self._width = width
+        self._seed = seed
+        self._index = WindowIndex(_kept_windows(histories, counts, seed, comm))
+        largest_sum = int(counts.max()) * WINDOW * _INT8_MAX
+        self._sum_dtype = torch.int32 if largest_sum < 2**31 else torch.int64
+        self._window_vectors = np.zeros((self._index.window_count, width), np.int16)
+        self._whitening = torch.eye(width)
+        self._iterate(len(counts))
 
-    def _index(self, kept: list[Histories]) -> int:
-        """`items[n]` is in the windows `_in[_first[n]:_first[n + 1]]`. Returns the number of windows."""
-        pairs, done, windows = np.empty(sum(int(each.lengths.sum()) for each in kept), np.int64), 0, 0
-        while kept:
-            each = kept.pop()
-            some = each.events().astype(np.int64) << 32 | owners(each.lengths) + windows
-            pairs[done : done + len(some)], done, windows = some, done + len(some), windows + len(each)
-        pairs.sort()
-        window, item = pairs.view(np.int32).reshape(-1, 2).T
-        self._first = np.flatnonzero(np.concatenate([[True], item[1:] != item[:-1], [True]])[: len(item) + 1])
-        self.items, self._in = item[self._first[:-1]], window.copy()
-        return windows
+    @property
+    def items(self) -> np.ndarray:
+        """The sorted items that are in any of this worker's windows."""
+        return self._index.items
 
-    def _deal(self, lot: Array, lots: int) -> list[Turn]:
-        """In each turn, each worker gets one lot. `lot` has a number for each of `items`."""
-        size, order = self._comm.world_size, stable_order(lot).astype(np.int32)
-        edges = offsets_of(np.bincount(lot // size, minlength=-(-lots // size)))[: -(-lots // size) + 1]
-        return [(order[a:b], (lot[order[a:b]] % size).astype(np.int16)) for a, b in itertools.pairwise(edges)]
+    def chunks(
+        self, chunk_of_item: np.ndarray, chunk_count: int, items_of: Callable[[int], np.ndarray]
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """This worker's chunks: each one's number, its items [n], and their unit vectors [n, width].
 
-    def _random(self, items: Array) -> Array:
-        words = -(-self._width // 8)
-        keys = items.astype(np.int64)[:, None] * words + np.arange(words)
-        return np.ascontiguousarray(noise.mix(keys, self._seed).view(np.int8)[:, : self._width] | 1)
-
-    def _spread(self, which: Array, vectors: Array, centres: Array) -> None:
-        _scatter(vectors, *self._members(which), centres, torch.get_num_threads())
-
-    def _members(self, which: Array) -> tuple[Array, Array]:
-        sizes = self._first[which + 1] - self._first[which]
-        if len(which) and (np.diff(which) == 1).all():
-            return self._in[self._first[which[0]] : self._first[which[-1] + 1]], offsets_of(sizes)
-        return self._in[ranges(self._first[which], sizes)], offsets_of(sizes)
-
-    def _summed(self, turn: Turn) -> tuple[AllToAllPlan, Array, Tensor | slice, Tensor]:
-        """The items of this worker's lot that are in a window, each arrival's place among them, and sums."""
-        which, owner = turn
-        route, sums = (
-            AllToAllPlan(self._comm, owner, self.items[which, None]),
-            torch.empty(len(which), self._width, dtype=self._sum),
-        )
-        _gather(self._centres, *self._members(which), sums.numpy(), torch.get_num_threads())
-        if self._comm.world_size == 1:
-            return route, route.keys[:, 0], slice(None), sums
-        items, places = map(torch.from_numpy, np.unique(route.keys[:, 0], return_inverse=True))
-        return (
-            route,
-            items.numpy(),
-            places,
-            sums.new_zeros(len(items), self._width).index_add_(0, places, route.ask(sums)),
-        )
-
-    def _whiten(self, sample: Turn) -> None:
-        """Find the turn to equal variance in every direction, or the walk's slowest modes would take over."""
-        rows, turn = F.normalize(self._summed(sample)[3].float()).mul_(1024).round_(), torch.eye(self._width)
-        if rows.any():
-            variance, axes = torch.linalg.eigh(
-                sum(part.double().T @ part.double() for part in rows.split(_LOT)) / len(rows)
-            )
-            # Turning back again makes the result unique, whatever signs the axes came with.
-            turn = (axes * variance.clamp_min(1e-4 * float(variance[-1])).rsqrt() @ axes.T).float()
-        self._turn = self._comm.all_gather(turn)[0]
-
-    def _unit(self, sums: Tensor, length: float = 1) -> Tensor:
-        vectors = sums.float() @ self._turn
-        return vectors.mul_(length / torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp_min_(1e-9))
-
-    def lots(
-        self, lot: Array, lots: int, members: Callable[[int], Array]
-    ) -> Iterator[tuple[int, Array, Array]]:
-        """A turn at a time: this worker's lot's number, its sorted `members`, and their unit vectors.
-
-        In the last turn a number may be `lots` or more, and then it has no members.
+        `chunk_of_item` has the chunk of each of `self.items`, and `items_of` gives all of a chunk's items,
+        sorted. Chunk c goes to worker c mod the number of workers. All workers yield equally often, so a
+        worker's last number may be `chunk_count` or more, and then has no items.
         """
-        for count, turn in enumerate(self._deal(lot, lots)):
-            number, (_, items, _, sums) = count * self._comm.world_size + self._comm.rank, self._summed(turn)
-            wanted = members(number) if number < lots else np.empty(0, np.int64)
-            vectors, places = np.empty((len(wanted), self._width), np.float32), np.searchsorted(wanted, items)
-            for some in np.array_split(
-                np.setdiff1d(np.arange(len(wanted)), places, True), len(wanted) // _LOT + 1
-            ):
-                vectors[some] = F.normalize(torch.from_numpy(self._random(wanted[some])).float())
-            for at in range(0, len(items), _LOT):
-                vectors[places[at : at + _LOT]] = self._unit(sums[at : at + _LOT])
-            del sums
-            yield number, wanted, vectors
+        for number, exchange in enumerate(self._exchanges(chunk_of_item, chunk_count)):
+            chunk = number * self._comm.world_size + self._comm.rank
+            items = items_of(chunk) if chunk < chunk_count else np.empty(0, np.int64)
+            yield chunk, items, self._unit_vectors(items, self._item_sums(exchange))
 
+    def _iterate(self, catalog_size: int) -> None:
+        """Fill in the windows' vectors and the whitening."""
+        # Rank 0 alone collects the sample. The other items get a chunk that no exchange reaches.
+        is_sampled = self.items % max(1, catalog_size // _WHITENING_ITEMS) == 0
+        (sample,) = self._exchanges(np.where(is_sampled, 0, self._comm.world_size), chunk_count=1)
+        del is_sampled
+        exchanges = self._exchanges(self.items // _CACHED_ITEMS, -(-catalog_size // _CACHED_ITEMS))
 
-@parallel_kernel
-def _gather(centres: Array, windows: Array, first: Array, sums: Array, parts: int) -> None:
-    for part in numba.prange(parts):
-        for n in range(len(sums) * np.int64(part) // parts, len(sums) * (np.int64(part) + 1) // parts):
-            total = sums[n]
-            for column in range(len(total)):
-                total[column] = 0
-            for at in range(first[n], first[n + 1]):
-                prefetch_row(centres, windows[min(at + _AHEAD, len(windows) - 1)])
-                centre = centres[windows[at]]
-                for column in range(len(total)):
-                    total[column] += centre[column]
+        for exchange in exchanges:
+            vectors = self._random_vectors(self.items[exchange.entries])
+            self._index.add_to_windows(exchange.entries, vectors, self._window_vectors)
+        self._fit_whitening(sample)
 
+        next_vectors = np.zeros(self._window_vectors.shape, np.int16)
+        for _ in range(ROUNDS - 1):
+            for exchange in exchanges:
+                summed = self._item_sums(exchange)
+                scaled = self._whitened(summed.sums, length=_INT8_STD * self._width**0.5)
+                quantised = scaled.round_().clamp_(-_INT8_MAX, _INT8_MAX).to(torch.int8)
+                self._index.add_to_windows(exchange.entries, summed.send_back(quantised), next_vectors)
+            self._window_vectors, next_vectors = next_vectors, self._window_vectors
+            next_vectors[:] = 0
+            self._fit_whitening(sample)
 
-@parallel_kernel
-def _scatter(vectors: Array, windows: Array, first: Array, centres: Array, parts: int) -> None:
-    for part in numba.prange(parts):  # each thread writes its own windows
-        low, high = len(centres) * np.int64(part) // parts, len(centres) * (np.int64(part) + 1) // parts
-        mine, found = np.empty((len(windows) + 1, 2), np.int32), 0
-        for n in range(len(vectors)):
-            for at in range(first[n], first[n + 1]):
-                mine[found, 0], mine[found, 1] = windows[at], n
-                found += (low <= windows[at]) & (windows[at] < high)
-        for at in range(found):
-            prefetch_row(centres, mine[min(at + _AHEAD, found - 1), 0])
-            centre, vector = centres[mine[at, 0]], vectors[mine[at, 1]]
-            for column in range(len(vector)):
-                centre[column] += vector[column]
+    def _exchanges(self, chunk_of_item: np.ndarray, chunk_count: int) -> list[_Exchange]:
+        """Enough to give each of the first `chunk_count` chunks to a worker, one for each at a time."""
+        workers = self._comm.world_size
+        exchange_count = -(-chunk_count // workers)
+        by_chunk = stable_order(chunk_of_item).astype(np.int32)
+        sizes = np.bincount(chunk_of_item // workers, minlength=exchange_count)[:exchange_count]
+        exchanges = []
+        for begin, end in itertools.pairwise(offsets_of(sizes)):
+            entries = by_chunk[begin:end]
+            owner = (chunk_of_item[entries] % workers).astype(np.int16)
+            exchanges.append(_Exchange(entries, owner))
+        return exchanges
+
+    def _item_sums(self, exchange: _Exchange) -> _ItemSums:
+        plan = AllToAllPlan(self._comm, exchange.owner, self.items[exchange.entries, None])
+        partial_sums = torch.empty(len(exchange.entries), self._width, dtype=self._sum_dtype)
+        self._index.sum_windows(exchange.entries, self._window_vectors, partial_sums.numpy())
+        arrived_items = plan.keys[:, 0]
+        if self._comm.world_size == 1:
+            return _ItemSums(arrived_items, partial_sums, plan, slice(None))
+        items, inverse = np.unique(arrived_items, return_inverse=True)
+        item_of_arrival = torch.from_numpy(inverse)
+        sums = partial_sums.new_zeros(len(items), self._width)
+        sums.index_add_(0, item_of_arrival, plan.ask(partial_sums))
+        return _ItemSums(items, sums, plan, item_of_arrival)
+
+    def _random_vectors(self, items: np.ndarray) -> np.ndarray:
+        """int8 [n, width], a function of the item and the seed. Entries are odd, so their mean is zero."""
+        words = -(-self._width // 8)  # each 64-bit draw gives eight entries
+        keys = items.astype(np.int64)[:, None] * words + np.arange(words)
+        entries = noise.mix(keys, self._seed).view(np.int8)[:, : self._width]
+        return np.ascontiguousarray(entries | 1)
+
+    def _fit_whitening(self, sample: _Exchange) -> None:
+        """Find the map to equal variance in every direction, without which a few would take over."""
+        vectors = F.normalize(self._item_sums(sample).sums.float()).mul_(_WHITENING_SCALE).round_()
+        whitening = torch.eye(self._width)
+        if vectors.any():
+            second_moment = sum(part.double().T @ part.double() for part in vectors.split(_CACHED_ITEMS))
+            variances, axes = torch.linalg.eigh(second_moment / len(vectors))
+            scales = variances.clamp_min(1e-4 * float(variances[-1])).rsqrt()
+            # Rotating back again (ZCA) makes the result unique, whatever signs the axes came with.
+            whitening = ((axes * scales) @ axes.T).float()
+        self._whitening = self._comm.all_gather(whitening)[0]
+
+    def _whitened(self, sums: Tensor, length: float = 1) -> Tensor:
+        """[n, width] → the same, whitened and then scaled to this length."""
+        vectors = sums.float() @ self._whitening
+        norms = torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp_min_(1e-9)
+        return vectors.mul_(length / norms)
+
+    def _unit_vectors(self, items: np.ndarray, summed: _ItemSums) -> np.ndarray:
+        """[n, width] for the sorted `items` of a chunk. One that is in no window keeps its random vector."""
+        vectors = np.empty((len(items), self._width), np.float32)
+        with_windows = np.searchsorted(items, summed.items)
+        without_windows = np.setdiff1d(np.arange(len(items)), with_windows, assume_unique=True)
+        for positions in np.array_split(without_windows, len(items) // _CACHED_ITEMS + 1):
+            random_vectors = torch.from_numpy(self._random_vectors(items[positions]))
+            vectors[positions] = F.normalize(random_vectors.float())
+        for part in chunk_slices(len(with_windows), _CACHED_ITEMS):
+            vectors[with_windows[part]] = self._whitened(summed.sums[part])
+        return vectors

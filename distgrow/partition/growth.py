@@ -1,4 +1,7 @@
-"""The tree of a catalog that has gained items. Old items stay put, and new ones join their company."""
+"""The tree of a catalog that has gained items. Old items keep their clusters, and new ones join them.
+
+A cluster is named here by its group in the old tree.
+"""
 
 from dataclasses import replace
 
@@ -9,66 +12,113 @@ from distgrow.data.arrays import CHUNK_SIZE, chunk_slices, owners, runs_within
 from distgrow.data.histories import Histories
 from distgrow.partition.tree import Tree
 
-_ROUNDS = 3  # a new item that only meets other new ones follows them
-_REACH = 3  # events
-_COMPARED = 1 << 17  # old items, at most, among which a described one looks for its like
+_VOTING_ROUNDS = 3  # a new item whose neighbours are all new follows them in a later round
+_NEIGHBOUR_OFFSETS = (-3, -2, -1, 1, 2, 3)  # events, in a user's history
+_MAX_COMPARED = 1 << 17  # old items, among which a new one looks for the most similar features
+_COMPARED_AT_ONCE = 256  # new items
 
 
-def placed(
-    cluster: np.ndarray, recent: Histories, counts: np.ndarray, vectors: np.ndarray | None, tree: Tree
+def assign_new_items(
+    cluster: np.ndarray, recent: Histories, counts: np.ndarray, features: np.ndarray | None, tree: Tree
 ) -> np.ndarray:
-    """Fill in the item cluster, as a group of `tree`, where `cluster` is −1."""
-    cluster, fresh = cluster.copy(), cluster < 0
-    item, other = _meetings(recent, fresh)
-    for _ in range(_ROUNDS):
-        usable = (cluster[item] < 0) & (cluster[other] >= 0)
-        keys, pair = np.unique(
-            item[usable].astype(np.int64) << 32 | cluster[other[usable]], return_inverse=True
-        )
-        # Meeting a popular item says little, and a busy cluster meets everything.
-        votes = np.bincount(pair, (counts[other[usable]] + 1.0) ** -0.5) / np.sqrt(
-            tree.size[keys & 0xFFFFFFFF]
-        )
-        order = np.argsort(votes, kind="stable")
-        cluster[keys[order] >> 32] = keys[order] & 0xFFFFFFFF  # the last to be written has the most
-    if vectors is not None:
-        _by_likeness(cluster, fresh, vectors)
-    alone, leaves = np.flatnonzero(cluster < 0), np.flatnonzero(tree.level == tree.depth - 1)
-    cluster[alone] = leaves[noise.mix(alone, 0) % np.uint64(len(leaves))]
+    """Every item's cluster, given `cluster` [items], which is −1 for the new ones.
+
+    A new item joins its neighbours in the `recent` histories. Failing that, it joins the old item with the
+    most similar `features`, and failing that a random cluster. `counts` [items] has the items' events.
+    """
+    is_new = cluster < 0
+    cluster = cluster.copy()
+    _assign_by_neighbours(cluster, is_new, recent, counts, tree)
+    if features is not None:
+        _assign_by_features(cluster, is_new, features)
+    unassigned = np.flatnonzero(cluster < 0)
+    all_clusters = np.flatnonzero(tree.level == tree.depth - 1)
+    cluster[unassigned] = all_clusters[noise.mix(unassigned, 0) % np.uint64(len(all_clusters))]
     return cluster
 
 
-def _meetings(recent: Histories, fresh: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    found = [np.empty((2, 0), np.int32)]
-    for some in (recent[users] for users in runs_within(recent.lengths, CHUNK_SIZE)):
-        events, user = some.events(), owners(some.lengths)
-        at = np.flatnonzero(fresh[events])
-        for step in (*range(-_REACH, 0), *range(1, _REACH + 1)):
-            near = (at + step).clip(0, len(events) - 1)
-            found.append(np.stack([events[at], events[near]])[:, user[at] == user[near]])
-    item, other = np.concatenate(found, 1)
-    return item, other
+def _assign_by_neighbours(
+    cluster: np.ndarray, is_new: np.ndarray, recent: Histories, counts: np.ndarray, tree: Tree
+) -> None:
+    """Each neighbour of a new item votes for its own cluster. Fills in `cluster`."""
+    item, neighbour = _neighbour_pairs(recent, is_new)
+    for _ in range(_VOTING_ROUNDS):
+        can_vote = (cluster[item] < 0) & (cluster[neighbour] >= 0)
+        voters = neighbour[can_vote]
+        vote_keys = (item[can_vote].astype(np.int64) << 32) | cluster[voters]
+        keys, key_of_vote = np.unique(vote_keys, return_inverse=True)
+        key_item = keys >> 32
+        key_cluster = keys & 0xFFFFFFFF
+        # A popular neighbour says little, and a large cluster is everything's neighbour.
+        votes = np.bincount(key_of_vote, (counts[voters] + 1.0) ** -0.5)
+        votes = votes / np.sqrt(tree.size[key_cluster])
+        rising = np.argsort(votes, kind="stable")
+        cluster[key_item[rising]] = key_cluster[rising]  # the last to be written has the most votes
 
 
-def _by_likeness(cluster: np.ndarray, fresh: np.ndarray, vectors: np.ndarray) -> None:
-    old, alone = np.flatnonzero(~fresh), np.flatnonzero(cluster < 0)
-    old = old[:: -(-len(old) // _COMPARED)]
-    old, alone = (items[vectors[items].any(1)] for items in (old, alone))
-    known = vectors[old].astype(np.float32)
-    for some in chunk_slices(len(alone) if len(old) else 0, 256):
-        cluster[alone[some]] = cluster[old[(vectors[alone[some]].astype(np.float32) @ known.T).argmax(1)]]
+def _neighbour_pairs(recent: Histories, is_new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a new item and the item of a nearby event of the same user. Both are [pairs]."""
+    items = [np.empty(0, np.int32)]
+    neighbours = [np.empty(0, np.int32)]
+    for users in runs_within(recent.lengths, CHUNK_SIZE):
+        histories = recent[users]
+        events = histories.events()
+        user_of_event = owners(histories.lengths)
+        positions = np.flatnonzero(is_new[events])
+        for offset in _NEIGHBOUR_OFFSETS:
+            nearby = (positions + offset).clip(0, len(events) - 1)
+            same_user = user_of_event[positions] == user_of_event[nearby]
+            items.append(events[positions[same_user]])
+            neighbours.append(events[nearby[same_user]])
+    return np.concatenate(items), np.concatenate(neighbours)
 
 
-def grown(tree: Tree, number: np.ndarray, cluster: np.ndarray, counts: np.ndarray) -> tuple[Tree, np.ndarray]:
-    """The new tree, and each of its rows' old row, or −1. `number` has the old items' new numbers."""
-    fresh = np.setdiff1d(np.arange(len(cluster), dtype=np.int32), number, assume_unique=True)
-    fresh = fresh[np.argsort(cluster[fresh], kind="stable")]
-    before = tree.start[cluster[fresh] + 1] - int(tree.item[-1] < 0)  # a ⊥ stays its cluster's last row
-    item = np.insert(np.where(tree.item >= 0, number[tree.item], -1).astype(np.int32), before, fresh)
-    source = np.insert(np.arange(len(tree.item), dtype=np.int32), before, -1)
-    start = tree.start + np.searchsorted(cluster[fresh], np.arange(len(tree.start)))
-    parent = np.where(tree.parent >= 0, tree.parent + np.searchsorted(before, tree.parent, side="right"), -1)
+def _assign_by_features(cluster: np.ndarray, is_new: np.ndarray, features: np.ndarray) -> None:
+    """An item that has features but no cluster joins the most similar old item. Fills in `cluster`."""
+    old = np.flatnonzero(~is_new)
+    stride = -(-len(old) // _MAX_COMPARED)
+    old = old[::stride]
+    old = old[features[old].any(1)]
+    if len(old) == 0:
+        return
+    old_features = features[old].astype(np.float32)
+    unassigned = np.flatnonzero(cluster < 0)
+    unassigned = unassigned[features[unassigned].any(1)]
+    for chunk in chunk_slices(len(unassigned), _COMPARED_AT_ONCE):
+        items = unassigned[chunk]
+        similarity = features[items].astype(np.float32) @ old_features.T
+        cluster[items] = cluster[old[similarity.argmax(1)]]
+
+
+def extend_tree(
+    tree: Tree, renumbered: np.ndarray, cluster: np.ndarray, counts: np.ndarray
+) -> tuple[Tree, np.ndarray]:
+    """The tree with the new items at their clusters' ends, and each of its rows' old row [rows], or −1.
+
+    `renumbered` [old items] has the old items' new numbers. `cluster` and `counts` are [items].
+    """
+    new_items = np.setdiff1d(np.arange(len(cluster), dtype=np.int32), renumbered, assume_unique=True)
+    new_items = new_items[np.argsort(cluster[new_items], kind="stable")]
+    insert_at = tree.start[cluster[new_items] + 1]
+    has_negative_rows = tree.item[-1] < 0
+    if has_negative_rows:
+        insert_at -= 1  # a ⊥ stays its cluster's last row
+
+    old_item = np.where(tree.item >= 0, renumbered[tree.item], -1).astype(np.int32)
+    item = np.insert(old_item, insert_at, new_items)
+    old_row = np.insert(np.arange(len(tree.item), dtype=np.int32), insert_at, -1)
+    # A row moves on by the number of items that are inserted before it.
+    start = tree.start + np.searchsorted(cluster[new_items], np.arange(len(tree.start)))
+    moved_parent = tree.parent + np.searchsorted(insert_at, tree.parent, side="right")
+    parent = np.where(tree.parent >= 0, moved_parent, -1)
+
     count = np.where(item >= 0, counts[item], 0).astype(np.float32)
     for level in reversed(range(1, tree.depth)):
-        count[parent[tree.level == level]] = np.add.reduceat(count, start[:-1])[tree.level == level]
-    return replace(tree, start=start, parent=parent, item=item, count=count), source
+        group_events = np.add.reduceat(count, start[:-1])
+        at_level = tree.level == level
+        count[parent[at_level]] = group_events[at_level]
+    return replace(tree, start=start, parent=parent, item=item, count=count), old_row
+
+
+placed = assign_new_items
+grown = extend_tree

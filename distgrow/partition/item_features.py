@@ -1,58 +1,78 @@
-"""What vectors that describe items add to the partition."""
+"""What the user's own vectors for items, such as text embeddings, add to the partition.
+
+`features` is [items, feature width], with a row of zeros for an item that has none.
+"""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distgrow.data.arrays import chunk_slices
 from distgrow.distributed.communicator import Communicator
 
-TRUST = 3.0  # events at which an item's co-occurrence counts as much as its description
+_EVENTS_AT_PARITY = 3.0  # with this many, an item's co-occurrence counts as much as its features
+_MIN_TRUST = 1e-3  # so that an item with neither events nor features keeps its random vector
 _RIDGE = 0.05
-_FITTED = 100_000  # items
+_SAMPLE_ITEMS = 100_000
+_CHUNK_ITEMS = 1 << 14
 
 
-def centred_features(vectors: np.ndarray, items: np.ndarray, centre: Tensor) -> Tensor:
-    """Centred, since text embeddings share much of their direction. An item that has none gets zeros."""
-    given = torch.from_numpy(vectors[items]).float()
-    return F.normalize(given - centre) * given.any(1, keepdim=True)
-
-
-def mean_feature(vectors: np.ndarray) -> Tensor:
-    sample = torch.from_numpy(vectors[:: max(1, len(vectors) // _FITTED)].astype(np.float32))
+def mean_feature(features: np.ndarray) -> Tensor:
+    """[feature width] the mean over a sample of the items that have features."""
+    stride = max(1, len(features) // _SAMPLE_ITEMS)
+    sample = torch.from_numpy(features[::stride].astype(np.float32))
     return sample.sum(0) / sample.any(1).sum().clamp_min(1)
 
 
+def centred_features(features: np.ndarray, items: np.ndarray, mean: Tensor) -> Tensor:
+    """Some items' features less the mean, as unit vectors. An item that has none gets zeros.
+
+    Text embeddings share much of their direction, which says nothing about any one item.
+    """
+    raw = torch.from_numpy(features[items]).float()
+    has_features = raw.any(1, keepdim=True)
+    return F.normalize(raw - mean) * has_features
+
+
 class ContentBlend:
-    """A ridge regression predicts co-occurrence vectors from descriptions. Rare items lean on it most."""
+    """A ridge regression from items' features to their co-occurrence vectors, which rare items lean on."""
 
     def __init__(
         self,
-        vectors: np.ndarray,
+        features: np.ndarray,
         counts: np.ndarray,
         items: np.ndarray,
-        factors: np.ndarray,
+        vectors: np.ndarray,
         comm: Communicator,
     ) -> None:
-        """Every worker calls this, and the first one's items are learned from."""
-        self._vectors, self._counts, self._centre = vectors, counts, mean_feature(vectors)
-        every = max(1, len(items) // _FITTED)
-        weight = self._trust(items[::every]).sqrt()
-        x, y = (
-            centred_features(vectors, items[::every], self._centre) * weight,
-            torch.from_numpy(factors[::every]) * weight,
-        )
-        square = x.T @ x
-        square.diagonal().add_(_RIDGE * square.diagonal().mean() + 1)
-        self._map = comm.all_gather(torch.linalg.solve(square, x.T @ y).contiguous())[0]
+        """Fit it to some `items` [n] and their co-occurrence `vectors` [n, width].
+
+        `counts` has every item's number of events. Every worker calls this, and all take rank 0's fit.
+        """
+        self._features = features
+        self._counts = counts
+        self._mean = mean_feature(features)
+        stride = max(1, len(items) // _SAMPLE_ITEMS)
+        sample = items[::stride]
+        sqrt_weights = self._trust(sample).sqrt()
+        x = centred_features(features, sample, self._mean) * sqrt_weights
+        y = torch.from_numpy(vectors[::stride]) * sqrt_weights
+        gram = x.T @ x
+        gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1)
+        coefficients = torch.linalg.solve(gram, x.T @ y).contiguous()  # [feature width, width]
+        self._coefficients = comm.all_gather(coefficients)[0]
 
     def _trust(self, items: np.ndarray) -> Tensor:
+        """[n, 1] the weight of each item's own co-occurrence vector, from 0 to 1."""
         counts = torch.from_numpy(self._counts[items, None]).float()
-        return counts / (counts + TRUST)
+        return counts / (counts + _EVENTS_AT_PARITY)
 
-    def __call__(self, items: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        for at in range(0, len(items), 1 << 14):
-            some, own = items[at : at + (1 << 14)], torch.from_numpy(factors[at : at + (1 << 14)])
-            predicted = F.normalize(centred_features(self._vectors, some, self._centre) @ self._map)
-            own.copy_(F.normalize(torch.lerp(predicted, own, self._trust(some).clamp_min(1e-3))))
-        return factors
+    def apply_(self, items: np.ndarray, vectors: np.ndarray) -> None:
+        """Move the items' unit vectors [n, width] towards what their features predict, in place."""
+        for chunk in chunk_slices(len(items), _CHUNK_ITEMS):
+            observed = torch.from_numpy(vectors[chunk])
+            features = centred_features(self._features, items[chunk], self._mean)
+            predicted = F.normalize(features @ self._coefficients)
+            trust = self._trust(items[chunk]).clamp_min(_MIN_TRUST)
+            observed.copy_(F.normalize(torch.lerp(predicted, observed, trust)))

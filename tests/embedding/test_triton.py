@@ -16,7 +16,7 @@ from distgrow.embedding.kernels import AdagradArgs, Shard
 from distgrow.embedding.topk import log_probabilities
 from tests import reference, tiny
 
-kernels = pytest.importorskip("distgrow.embedding.kernels.with_triton", exc_type=ModuleNotFoundError)
+with_triton = pytest.importorskip("distgrow.embedding.kernels.with_triton", exc_type=ModuleNotFoundError)
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton runs on it")
 every_device = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -24,37 +24,51 @@ every_device = pytest.mark.parametrize(
 
 
 def check_step(device, sizes, count, dim, seed, precision=torch.float32, tolerance=1e-4):
-    rng, sizes = np.random.default_rng(seed), np.array(sizes)
-    group, skip, weight, bias, queries, scale = tiny.scoring(rng, sizes, count, dim, precision)
-    start, accumulator, rows = (
-        offsets_of(sizes)[:-1],
-        torch.rand(len(weight)),
-        rng.permutation(len(weight))[:40],
-    )
-    direct = torch.from_numpy(rng.normal(size=(len(rows), dim))).float()
-    *scores, gradient = reference.block_softmax(
-        weight, bias, queries, skip, start[group], sizes[group], scale
-    )
-    gradient[rows] += direct
-    touched = torch.from_numpy(np.repeat(np.isin(np.arange(len(sizes)), group), sizes))
-    touched[rows] = True
-    moments = accumulator + (3 * gradient).square().mean(1)
-    stepped = 0.9 * weight - 0.1 * 3 * gradient / (moments[:, None] + 0.5).sqrt()
-    wanted = [*scores, torch.where(touched[:, None], stepped, weight), moments]
+    """One step with `count` queries on groups of these sizes, and with up to 40 looked-up rows."""
+    rng = np.random.default_rng(seed)
+    sizes = np.array(sizes)
+    group, skip, weight, bias, queries, grad_lse = tiny.scoring(rng, sizes, count, dim, precision)
+    starts = offsets_of(sizes)[:-1]
+    accumulator = torch.rand(len(weight))
+    looked_up = rng.permutation(len(weight))[:40]
+    grad_lookups = torch.from_numpy(rng.normal(size=(len(looked_up), dim))).float()
+    args = AdagradArgs(lr=0.1, decay=0.9, grad_scale=3.0, floor=0.5)
 
-    def up(*arrays):
-        return [torch.as_tensor(array).to(device, copy=True) for array in arrays]
+    expected_lse, expected_mean, gradient = reference.block_softmax(
+        weight, bias, queries, skip, starts[group], sizes[group], grad_lse
+    )
+    gradient[looked_up] += grad_lookups
+    gradient *= args.grad_scale
+    is_scored = np.isin(np.arange(len(sizes)), group)
+    is_touched = torch.from_numpy(np.repeat(is_scored, sizes))
+    is_touched[looked_up] = True
+    expected_accumulator = accumulator + gradient.square().mean(1)
+    stepped = args.decay * weight - args.lr * gradient / (expected_accumulator[:, None] + args.floor).sqrt()
+    expected_weight = torch.where(is_touched[:, None], stepped, weight)
 
-    shard, (rows, direct, scale) = Shard(*up(weight, bias, accumulator)), up(rows, direct, scale)
-    request = *up(queries, skip), kernels.WorkPlan.of(*up(group, start, sizes), len(weight), int(sizes.max()))
+    def upload(array):
+        return torch.as_tensor(array).to(device, copy=True)
+
+    shard = Shard(upload(weight), upload(bias), upload(accumulator))
+    plan = with_triton.WorkPlan.of(
+        upload(group), upload(starts), upload(sizes), len(weight), int(sizes.max())
+    )
+    queries = upload(queries)
+    skip = upload(skip)
+    looked_up = upload(looked_up)
+    grad_lookups = upload(grad_lookups)
     slots = torch.full_like(shard.accumulator, -1, dtype=torch.int32)
-    slots[rows] = torch.arange(len(rows), dtype=torch.int32, device=device)
-    rule = kernels.rule_of(AdagradArgs(0.1, 0.9, 3.0, 0.5), device)
-    lse, mean = kernels.score(shard, *request)
-    kernels.fused_backward_update(shard, *request, lse, scale, slots, direct, rule)
-    kernels.update_rest(shard, rows, slots, direct, rule)
-    found = [x.cpu() for x in (lse, mean, shard.weight, shard.accumulator)]
-    torch.testing.assert_close(found, wanted, atol=tolerance, rtol=tolerance)
+    slots[looked_up] = torch.arange(len(looked_up), dtype=torch.int32, device=device)
+    adagrad = with_triton.pack_adagrad(args, device)
+    lse, mean = with_triton.score(shard, queries, skip, plan)
+    with_triton.fused_backward_update(
+        shard, queries, skip, plan, lse, upload(grad_lse), slots, grad_lookups, adagrad
+    )
+    with_triton.update_unscored(shard, looked_up, slots, grad_lookups, adagrad)
+
+    found = [tensor.cpu() for tensor in (lse, mean, shard.weight, shard.accumulator)]
+    expected = [expected_lse, expected_mean, expected_weight, expected_accumulator]
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
     assert (slots == -1).all()
 
 
@@ -82,7 +96,8 @@ def test_bf16_products_stay_close_when_the_card_is_full(dim):
 @pytest.mark.parametrize("partition", ["rank 1", "rank 6", "nested"])
 def test_steps_equal_those_of_torch_on_a_cpu(device, partition, head):
     """On a GPU, the later steps of the consistent head are replayed."""
-    changes, steps = tiny.HEADS[head], 2 if device == "cpu" else 6
+    changes = tiny.HEADS[head]
+    steps = 2 if device == "cpu" else 6
     found = tiny.stepped(
         partition, changes | {"train.kernels": "triton"}, Communicator(torch.device(device)), steps
     )
@@ -95,14 +110,15 @@ def test_steps_equal_those_of_torch_on_a_cpu(device, partition, head):
 def test_ranking_equals_that_of_torch_on_a_cpu(device, partition):
     @torch.no_grad()
     def lists(name, comm):
-        network, histories = tiny.network(partition, {"train.kernels": name}, comm), tiny.histories(4)
-        allowed, asked = network.tree.reaching(np.arange(3, tiny.ITEMS)), np.arange(-1, 19).reshape(4, 5)
-        given = log_probabilities(network.table, network.search(histories), asked)
-        return (
-            given,
-            *network.top_k(histories, 3, True, allowed),
-            *network.top_k(histories, 30, False, allowed),
-        )
+        network = tiny.network(partition, {"train.kernels": name}, comm)
+        histories = tiny.histories(4)
+        allowed = network.tree.reaching(np.arange(3, tiny.ITEMS))
+        items = np.arange(-1, 19).reshape(4, 5)
+        return {
+            "given items": log_probabilities(network.table, network.search(histories), items),
+            "best unseen": network.top_k(histories, 3, True, allowed),
+            "more than there are": network.top_k(histories, 30, False, allowed),
+        }
 
     torch.testing.assert_close(
         lists("triton", Communicator(torch.device(device))),
@@ -112,29 +128,39 @@ def test_ranking_equals_that_of_torch_on_a_cpu(device, partition):
     )
 
 
-COMPILE = """
-import triton
+# A process of its own, since this one's Triton may have been imported as an interpreter.
+COMPILE_FOR_HOPPER = """
 import sys
-from triton.backends.compiler import GPUTarget
-from distgrow.embedding.kernels import with_triton as kernels
 
-types = dict(weight=sys.argv[1], queries="*bf16")
-types |= dict(skip="*i64", order="*i64", work="*i64", rows="*i64", slots="*i32", count="i32")
-types |= dict.fromkeys(["query", "starts", "firsts"], "*i64")
-sizes = dict(QUERIES=16, ROWS=32, DIM=64, PADDED=64)
-for name in ("score", "descend", "update", "log_softmax"):
-    kernel = getattr(kernels, f"{name}_kernel")
-    signature = {n: "constexpr" if n in sizes else types.get(n, "*fp32") for n in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, {n: sizes[n] for n in sizes if n in signature})
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-    print(len(compiled.asm["cubin"]) > 0, "sm_90" in compiled.asm["ptx"], "mma" in compiled.asm["ptx"])
+import triton
+from triton.backends.compiler import GPUTarget
+
+from distgrow.embedding.kernels import with_triton
+
+constants = {"QUERIES": 16, "ROWS": 32, "DIM": 64, "PADDED_DIM": 64}
+types = {"weight": sys.argv[1], "queries": "*bf16", "slots": "*i32", "count": "i32"}
+types |= dict.fromkeys(["skip", "order", "work", "lookup_rows", "query_ids", "starts", "offsets"], "*i64")
+types |= dict.fromkeys(constants, "constexpr")
+
+for kernel, multiplies_matrices in [
+    (with_triton.score_kernel, True),
+    (with_triton.backward_update_kernel, True),
+    (with_triton.update_kernel, False),
+    (with_triton.log_softmax_kernel, False),
+]:
+    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+    own_constants = {name: value for name, value in constants.items() if name in signature}
+    source = triton.compiler.ASTSource(kernel, signature, own_constants)
+    assembly = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm
+    assert len(assembly["cubin"]) > 0, kernel
+    assert "sm_90" in assembly["ptx"], kernel
+    assert ("mma" in assembly["ptx"]) == multiplies_matrices, kernel
 """
 
 
-@pytest.mark.parametrize("table", ["*fp32", "*bf16"])
-def test_the_kernels_compile_for_hopper_and_use_its_matrix_units(tmp_path, table):
+@pytest.mark.parametrize("weight_type", ["*fp32", "*bf16"])
+def test_the_kernels_compile_for_hopper_and_use_its_matrix_units(tmp_path, weight_type):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-c", COMPILE, table], env=environment, capture_output=True, text=True
-    )
-    assert done.stdout.splitlines() == ["True True True"] * 2 + ["True True False"] * 2, done.stderr
+    command = [sys.executable, "-c", COMPILE_FOR_HOPPER, weight_type]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr

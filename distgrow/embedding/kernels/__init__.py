@@ -1,97 +1,82 @@
-"""The three operations on a shard's rows, each for torch and Numba. Triton has the last two in one.
+"""The operations on a shard's rows: scoring them, their gradient, and their update. There are three backends.
 
-With p = softmax(queries·weightᵀ + bias) over a block's rows, less the row that a query skips (−1 for none):
+| Backend       | For                          | Its work is planned | Interface                    |
+|---------------|------------------------------|---------------------|------------------------------|
+| `with_torch`  | any device; wide clusters    | on the host         | `Kernels`                    |
+| `with_numba`  | CPUs                         | on the host         | `FusedKernels`               |
+| `with_triton` | GPUs                         | on the device       | its own, around a `WorkPlan` |
 
-- `score(shard, request, blocks)` gives each query its log-sum-exp and Σ p·row, which is that sum's gradient
-  with respect to the query. A query is in one block at most; one in none gets `MASKED` and zeros.
-- `gradient(shard, request, blocks, lse, scale)` gives Σ scale·p·query for each row of the blocks, in order.
-- `update(weight, moment, rows, gradient, step)` is Adagrad with one accumulator a row.
+A backend is imported only when it is used, so a machine needs only one of Numba and Triton.
 """
 
 import os
 import shutil
-from dataclasses import dataclass
-from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Literal, overload
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from distgrow.embedding.blocks import Blocks
+from distgrow.embedding.kernels.interface import (
+    AdagradArgs,
+    FusedKernels,
+    Kernels,
+    ScoreInputs,
+    Shard,
+    SparseGrad,
+)
 from distgrow.partition.tree import Tree
 
-# Beyond this many rows for each query, the matrix units repay the padding that they need.
-NARROW = 1024
+__all__ = [
+    "AdagradArgs",
+    "FusedKernels",
+    "KernelName",
+    "Kernels",
+    "ScoreInputs",
+    "Shard",
+    "SparseGrad",
+    "choose",
+    "load",
+]
+
+KernelName = Literal["torch", "numba", "triton"]
+
+# When a query meets more rows than this, matrix products repay the padding that they need.
+_WIDE_GROUP = 1024
 
 
-@dataclass(frozen=True)
-class ScoreInputs:
-    queries: Tensor  # [queries, dim], in the precision that matrix products may use
-    skip: np.ndarray  # [queries]
-
-
-@dataclass(frozen=True)
-class Shard:
-    weight: Tensor  # [rows, dim], fp32 or bf16
-    bias: Tensor  # [rows], fixed
-    accumulator: Tensor  # [rows]
-
-
-@dataclass(frozen=True)
-class SparseGrad:
-    """All that a backward pass leaves for a shard: `gradient`'s arguments, and the look-ups' gradients."""
-
-    request: ScoreInputs
-    blocks: Blocks  # they cover the looked-up rows too
-    lse: Tensor
-    scale: Tensor
-    looked_up: np.ndarray  # sorted rows, with repeats
-    places: np.ndarray  # of each one's gradient in `direct`
-    direct: Tensor
-
-
-@dataclass(frozen=True)
-class AdagradArgs:
-    """row ← keep·row − lr·g/√(moment + floor), where g = unit·gradient and moment += mean(g²).
-
-    In a step that is replayed, the numbers that change are tensors.
-
-    A bf16 row is rounded at random, and so without bias: the 16 bits that are cut off first get
-    `rounding_seed` + `DITHER`·(the number's place in the shard) added.
-    `rounding_seed` must be drawn anew for each step.
-    """
-
-    lr: Any
-    decay: Any
-    grad_scale: Any
-    floor: float
-    rounding_seed: Any = 0
-
-
-class Kernels(Protocol):
-    def score(self, shard: Shard, request: ScoreInputs, blocks: Blocks) -> tuple[Tensor, Tensor]: ...
-
-    def gradient(
-        self, shard: Shard, request: ScoreInputs, blocks: Blocks, lse: Tensor, scale: Tensor
-    ) -> Tensor: ...
-
-    def update(
-        self, weight: Tensor, accumulator: Tensor, rows: np.ndarray, gradient: Tensor, step: AdagradArgs
-    ) -> None: ...
-
-
-def choose(name: str, device: torch.device, tree: Tree) -> str:
-    """Resolve `auto`, by the rows that a query meets on average."""
-    if name != "auto":
-        return name
-    if np.average(tree.size, weights=tree.events + 1) > NARROW:
+def choose(setting: str, device: torch.device, tree: Tree) -> KernelName:
+    """The backend for a table on `device`, given the setting `train.kernels`."""
+    if setting == "torch":
+        return "torch"
+    if setting == "triton":
+        return "triton"
+    assert setting == "auto", setting
+    rows_per_query = np.average(tree.size, weights=tree.events + 1)
+    if rows_per_query > _WIDE_GROUP:
         return "torch"
     if device.type == "cpu":
         return "numba"
     # Triton builds its launchers with a C compiler, and training must not need one.
-    return "triton" if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "torch"
+    return "triton" if _has_c_compiler() else "torch"
 
 
-def load(name: str) -> Kernels:
-    return cast(Kernels, import_module(f"{__name__}.with_{name}"))
+def _has_c_compiler() -> bool:
+    compilers = [os.environ.get("CC", "gcc"), "clang"]
+    return any(shutil.which(compiler) for compiler in compilers)
+
+
+@overload
+def load(name: Literal["numba"]) -> FusedKernels: ...
+@overload
+def load(name: KernelName) -> Kernels: ...
+def load(name: KernelName) -> Kernels:
+    """Import one of the backends whose work is planned on the host."""
+    if name == "torch":
+        from distgrow.embedding.kernels import with_torch
+
+        return with_torch
+    if name == "numba":
+        from distgrow.embedding.kernels import with_numba
+
+        return with_numba
+    raise ValueError(f"The {name} backend does not implement `Kernels`.")

@@ -1,6 +1,17 @@
-"""The kernels as loops over ragged blocks, each finished while it is in cache: CPUs and narrow clusters."""
+"""`FusedKernels` as loops over ragged blocks, each finished while it is in cache: CPUs and narrow clusters.
 
-from typing import Any
+The compiled functions share these arguments:
+
+    weight, bias    [rows]             the shard
+    queries, skip   [queries]          the `ScoreInputs`
+    blocks          [blocks, 4]        the `start`, `size`, `first` and `count` of `Blocks`
+    order           [queries]          the `order` of `Blocks`
+    thread_offsets  [threads + 1]      thread t takes `blocks[thread_offsets[t] : thread_offsets[t + 1]]`
+    lse, grad_lse   [queries]          the log-sum-exps and their gradient
+    adagrad         [5]                from `_pack_adagrad`
+"""
+
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -9,210 +20,269 @@ from torch import Tensor
 
 from distgrow.data.arrays import offsets_of
 from distgrow.embedding.blocks import Blocks
-from distgrow.embedding.kernels import AdagradArgs, ScoreInputs, Shard, SparseGrad
+from distgrow.embedding.kernels.interface import AdagradArgs, ScoreInputs, Shard, SparseGrad
+from distgrow.jit.annotations import FloatArray, IntArray, RowArray, Vector
 from distgrow.jit.compiling import HELPER, INLINE, parallel_kernel
 from distgrow.jit.constants import MASKED
-from distgrow.jit.simd import (
-    STRIDE,
-    load,
-    prefetch,
-    rows_of,
-    store,
-    store_dithered,
-    total,
-    zeros,
-)
-from distgrow.jit.softmax import Array, combine, exponentiate, logits_of
+from distgrow.jit.rows import rows_of
+from distgrow.jit.simd import VECTOR_WIDTH, load, prefetch, reduce_sum, store, store_stochastic, zero_vector
+from distgrow.jit.softmax import NO_ROW, compute_logits, exp_and_sum, weighted_sum
 
-_QUERIES = 32  # whose probabilities are held at a time
+_QUERY_CHUNK = 32  # queries of a block whose probabilities are held at a time
+_ROW_READ_COST = 3  # reading a row takes about as long as scoring it for this many queries
+_START, _SIZE = range(2)  # columns of `blocks`
+_STEP_SIZE, _DECAY, _SQUARE_SCALE, _FLOOR, _ROUNDING_SEED = range(5)  # entries of `adagrad`
 
 
-def _inputs(shard: Shard, request: ScoreInputs, blocks: Blocks) -> tuple[Any, ...]:
-    """The last is where each thread's blocks begin: reading a row costs about as much as three queries."""
-    cost, parts = offsets_of(blocks.size * (blocks.count + 3)), torch.get_num_threads()
-    shares = np.searchsorted(cost, np.arange(parts + 1) * cost[-1] // parts)
-    floats = rows_of(shard.weight), shard.bias.numpy(), rows_of(request.queries)
-    work = np.stack([blocks.start, blocks.size, blocks.first, blocks.count], 1)
-    return *floats, request.skip, work, blocks.order, shares
+class _SharedArguments(NamedTuple):
+    """The first arguments of every kernel that goes over blocks."""
+
+    weight: RowArray
+    bias: FloatArray
+    queries: RowArray
+    skip: IntArray
+    blocks: IntArray
+    order: IntArray
+    thread_offsets: IntArray
 
 
-def _rule(step: AdagradArgs, dim: int) -> Array:
-    return np.array(
-        [step.lr * step.grad_scale, step.decay, step.grad_scale**2 / dim, step.floor, step.rounding_seed],
-        np.float32,
+def _shared_arguments(shard: Shard, inputs: ScoreInputs, blocks: Blocks) -> _SharedArguments:
+    threads = torch.get_num_threads()
+    cumulative_cost = offsets_of(blocks.size * (blocks.count + _ROW_READ_COST))
+    equal_costs = np.arange(threads + 1) * cumulative_cost[-1] // threads
+    return _SharedArguments(
+        weight=rows_of(shard.weight),
+        bias=shard.bias.numpy(),
+        queries=rows_of(inputs.queries),
+        skip=inputs.skip,
+        blocks=np.stack([blocks.start, blocks.size, blocks.first, blocks.count], 1),
+        order=blocks.order,
+        thread_offsets=np.searchsorted(cumulative_cost, equal_costs),
     )
 
 
-def score(shard: Shard, request: ScoreInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
-    lse, mean = torch.full((len(request.skip),), MASKED), torch.empty(request.queries.shape)
-    if blocks.count.sum() < len(mean):
+def _pack_adagrad(args: AdagradArgs, dim: int) -> FloatArray:
+    """With `grad_scale` folded into the two factors that the unscaled gradient meets."""
+    step_size = args.lr * args.grad_scale
+    square_scale = args.grad_scale**2 / dim
+    return np.array([step_size, args.decay, square_scale, args.floor, args.rounding_seed], np.float32)
+
+
+def score(shard: Shard, inputs: ScoreInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    """Log-sum-exps [queries] and mean rows [queries, dim]: see `Kernels.score`."""
+    count = len(inputs.queries)
+    lse = torch.full((count,), MASKED)
+    mean = torch.empty(inputs.queries.shape)
+    if blocks.count.sum() < count:  # the kernel leaves out the queries that are in no block
         mean.zero_()
-    _score(*_inputs(shard, request, blocks), lse.numpy(), rows_of(mean))
+    _score_kernel(*_shared_arguments(shard, inputs, blocks), lse.numpy(), rows_of(mean))
     return lse, mean
 
 
-def gradient(shard: Shard, request: ScoreInputs, blocks: Blocks, lse: Tensor, scale: Tensor) -> Tensor:
-    slots = offsets_of(blocks.size)
-    result = torch.empty(slots[-1], shard.weight.shape[1])
-    _gradient(*_inputs(shard, request, blocks), lse.numpy(), scale.numpy(), slots, rows_of(result))
-    return result
+def gradient(shard: Shard, inputs: ScoreInputs, blocks: Blocks, lse: Tensor, grad_lse: Tensor) -> Tensor:
+    """The gradient [rows, dim] of the blocks' rows: see `Kernels.gradient`."""
+    block_offsets = offsets_of(blocks.size)
+    grad_rows = torch.empty(block_offsets[-1], shard.weight.shape[1])
+    shared = _shared_arguments(shard, inputs, blocks)
+    _gradient_kernel(*shared, lse.numpy(), grad_lse.numpy(), block_offsets, rows_of(grad_rows))
+    return grad_rows
 
 
 def update(
-    weight: Tensor, accumulator: Tensor, rows: np.ndarray, gradient: Tensor, step: AdagradArgs
+    weight: Tensor, accumulator: Tensor, rows: np.ndarray, gradient: Tensor, args: AdagradArgs
 ) -> None:
-    _update(rows_of(weight), accumulator.numpy(), rows, rows_of(gradient), _rule(step, weight.shape[1]))
+    """An Adagrad step on some rows, given their gradient [rows, dim]: see `Kernels.update`."""
+    adagrad = _pack_adagrad(args, weight.shape[1])
+    _update_kernel(rows_of(weight), accumulator.numpy(), rows, rows_of(gradient), adagrad)
 
 
-def fused_backward_update(shard: Shard, touched: SparseGrad, step: AdagradArgs) -> None:
-    """`gradient` and `update` in one pass, a block at a time."""
-    inputs, dim = _inputs(shard, touched.request, touched.blocks), shard.weight.shape[1]
-    shares = inputs[-1]
-    room = rows_of(torch.empty(len(shares) - 1, touched.blocks.size.max(initial=1), dim))
-    _descend(
-        *inputs,
-        touched.lse.numpy(),
-        touched.scale.numpy(),
-        room.reshape(len(shares) - 1, -1),
-        np.searchsorted(touched.looked_up, np.append(touched.blocks.start, len(shard.weight))),
-        touched.looked_up,
-        touched.places,
-        rows_of(touched.direct),
+def fused_backward_update(shard: Shard, grad: SparseGrad, args: AdagradArgs) -> None:
+    """`gradient` and `update` in one pass: see `FusedKernels.fused_backward_update`."""
+    rows, dim = shard.weight.shape
+    shared = _shared_arguments(shard, grad.request, grad.blocks)
+    threads = len(shared.thread_offsets) - 1
+    largest_block = grad.blocks.size.max(initial=1)
+    scratch = rows_of(torch.empty(threads, largest_block, dim)).reshape(threads, -1)
+    lookup_offsets = np.searchsorted(grad.looked_up, np.append(grad.blocks.start, rows))
+    _backward_update_kernel(
+        *shared,
+        grad.lse.numpy(),
+        grad.scale.numpy(),
+        scratch,
+        lookup_offsets,
+        grad.looked_up,
+        grad.places,
+        rows_of(grad.direct),
         shard.accumulator.numpy(),
-        _rule(step, dim),
+        _pack_adagrad(args, dim),
     )
+
+
+@parallel_kernel
+def _score_kernel(
+    weight: RowArray,
+    bias: FloatArray,
+    queries: RowArray,
+    skip: IntArray,
+    blocks: IntArray,
+    order: IntArray,
+    thread_offsets: IntArray,
+    lse: FloatArray,
+    mean: RowArray,
+) -> None:
+    """Fill `lse` and `mean` [queries] for the queries of all blocks."""
+    for thread in numba.prange(len(thread_offsets) - 1):
+        own_blocks = blocks[thread_offsets[thread] : thread_offsets[thread + 1]]
+        _score_blocks(weight, bias, queries, skip, own_blocks, order, lse, mean)
 
 
 @numba.njit(**HELPER)
 def _score_blocks(
-    weight: Array,
-    bias: Array,
-    queries: Array,
-    skip: Array,
-    work: Array,
-    order: Array,
-    lse: Array,
-    mean: Array,
+    weight: RowArray,
+    bias: FloatArray,
+    queries: RowArray,
+    skip: IntArray,
+    blocks: IntArray,
+    order: IntArray,
+    lse: FloatArray,
+    mean: RowArray,
 ) -> None:
-    for b in range(len(work)):
-        low, size, first, count = work[b]
-        p, ahead = np.empty(size + STRIDE, np.float32), work[min(b + 1, len(work) - 1), 0]
-        for place in range(first, first + count):
-            q = order[place]
-            peak = logits_of(load(queries, q), weight, bias, low, size, skip[q], p)
-            mass = exponentiate(p, size, peak, p)
-            lse[q] = peak + np.log(mass)
-            store(mean, q, combine(p, weight, low, size, ahead) * (np.float32(1) / mass))
-            ahead = -1
+    for block in range(len(blocks)):
+        start, size, first, count = blocks[block]
+        buffer = np.empty(size + VECTOR_WIDTH, np.float32)  # logits first, then their exponentials
+        next_block = min(block + 1, len(blocks) - 1)
+        prefetch_start = blocks[next_block, _START]
+        for position in range(first, first + count):
+            query_id = order[position]
+            query = load(queries, query_id)
+            max_logit = compute_logits(query, weight, bias, start, size, skip[query_id], buffer)
+            sum_exp = exp_and_sum(buffer, size, max_logit, buffer)
+            lse[query_id] = max_logit + np.log(sum_exp)
+            row_sum = weighted_sum(buffer, weight, start, size, prefetch_start)
+            store(mean, query_id, row_sum * (np.float32(1) / sum_exp))
+            prefetch_start = NO_ROW  # the block's first query has fetched the next block
 
 
 @parallel_kernel
-def _score(
-    weight: Array,
-    bias: Array,
-    queries: Array,
-    skip: Array,
-    work: Array,
-    order: Array,
-    shares: Array,
-    lse: Array,
-    mean: Array,
+def _gradient_kernel(
+    weight: RowArray,
+    bias: FloatArray,
+    queries: RowArray,
+    skip: IntArray,
+    blocks: IntArray,
+    order: IntArray,
+    thread_offsets: IntArray,
+    lse: FloatArray,
+    grad_lse: FloatArray,
+    block_offsets: IntArray,
+    grad_rows: RowArray,
 ) -> None:
-    for part in numba.prange(len(shares) - 1):
-        _score_blocks(weight, bias, queries, skip, work[shares[part] : shares[part + 1]], order, lse, mean)
+    """Fill `grad_rows`, in which block b's rows begin at `block_offsets[b]`."""
+    for thread in numba.prange(len(thread_offsets) - 1):
+        for block in range(thread_offsets[thread], thread_offsets[thread + 1]):
+            out = grad_rows[block_offsets[block] :]
+            _block_gradient(weight, bias, queries, skip, blocks[block], order, lse, grad_lse, out)
 
 
 @numba.njit(**HELPER)
 def _block_gradient(
-    weight: Array,
-    bias: Array,
-    queries: Array,
-    skip: Array,
-    block: Array,
-    order: Array,
-    lse: Array,
-    scale: Array,
-    result: Array,
+    weight: RowArray,
+    bias: FloatArray,
+    queries: RowArray,
+    skip: IntArray,
+    block: IntArray,
+    order: IntArray,
+    lse: FloatArray,
+    grad_lse: FloatArray,
+    out: RowArray,
 ) -> None:
-    low, size, first, count = block
-    p = np.empty((min(count, _QUERIES), size + STRIDE), np.float32)
-    for done in range(0, max(count, 1), _QUERIES):
-        held = min(_QUERIES, count - done)
-        for n in range(held):
-            q, own = order[first + done + n], p[n]
-            logits_of(load(queries, q), weight, bias, low, size, skip[q], own)
-            exponentiate(own, size, lse[q], own)
-            for r in range(0, size, STRIDE):
-                store(own, r, load(own, r) * scale[q])
-        for r in range(0, size, 2):  # two rows share each query's load; an odd one out is done twice
-            other = min(r + 1, size - 1)
-            one = load(result, r) if done else zeros(result)
-            two = load(result, other) if done else zeros(result)
-            for n in range(held):
-                query = load(queries, order[first + done + n])
-                one += query * p[n, r]
-                two += query * p[n, other]
-            store(result, r, one)
-            store(result, other, two)
+    """Write the gradient of one block's rows to `out[:size]`."""
+    start, size, first, count = block
+    grad_logits = np.empty((min(count, _QUERY_CHUNK), size + VECTOR_WIDTH), np.float32)  # [queries, rows]
+    # A block without queries takes one pass too, which writes zeros.
+    for chunk_start in range(0, max(count, 1), _QUERY_CHUNK):
+        chunk_size = min(_QUERY_CHUNK, count - chunk_start)
+
+        # grad_logits = grad_lse · softmax(logits)
+        for i in range(chunk_size):
+            query_id = order[first + chunk_start + i]
+            buffer = grad_logits[i]
+            compute_logits(load(queries, query_id), weight, bias, start, size, skip[query_id], buffer)
+            exp_and_sum(buffer, size, lse[query_id], buffer)
+            for row in range(0, size, VECTOR_WIDTH):
+                store(buffer, row, load(buffer, row) * grad_lse[query_id])
+
+        # out += grad_logitsᵀ · queries. Two rows share each query's load, and an odd one out is done twice.
+        for row in range(0, size, 2):
+            next_row = min(row + 1, size - 1)
+            if chunk_start == 0:
+                grad_row = zero_vector(out)
+                grad_next_row = zero_vector(out)
+            else:
+                grad_row = load(out, row)
+                grad_next_row = load(out, next_row)
+            for i in range(chunk_size):
+                query = load(queries, order[first + chunk_start + i])
+                grad_row += query * grad_logits[i, row]
+                grad_next_row += query * grad_logits[i, next_row]
+            store(out, row, grad_row)
+            store(out, next_row, grad_next_row)
 
 
 @parallel_kernel
-def _gradient(
-    weight: Array,
-    bias: Array,
-    queries: Array,
-    skip: Array,
-    work: Array,
-    order: Array,
-    shares: Array,
-    lse: Array,
-    scale: Array,
-    slots: Array,
-    result: Array,
+def _update_kernel(
+    weight: RowArray, accumulator: FloatArray, rows: IntArray, gradient: RowArray, adagrad: FloatArray
 ) -> None:
-    for part in numba.prange(len(shares) - 1):
-        for b in range(shares[part], shares[part + 1]):
-            _block_gradient(weight, bias, queries, skip, work[b], order, lse, scale, result[slots[b] :])
+    """Update each of the distinct `rows` with its row of `gradient`."""
+    for i in numba.prange(len(rows)):
+        _update_row(weight, accumulator, rows[i], load(gradient, i), adagrad)
 
 
 @numba.njit(**INLINE)
-def _update_row(weight: Array, accumulator: Array, row: int, g: Any, rule: Array) -> None:
-    accumulator[row] += total(g * g) * rule[2]
-    new = load(weight, row) * rule[1] - g * (rule[0] / np.sqrt(accumulator[row] + rule[3]))
-    store_dithered(weight, row, new, np.int64(rule[4]))
-
-
-@parallel_kernel
-def _update(weight: Array, accumulator: Array, rows: Array, gradient: Array, rule: Array) -> None:
-    for slot in numba.prange(len(rows)):
-        _update_row(weight, accumulator, rows[slot], load(gradient, slot), rule)
-
-
-@parallel_kernel
-def _descend(
-    weight: Array,
-    bias: Array,
-    queries: Array,
-    skip: Array,
-    work: Array,
-    order: Array,
-    shares: Array,
-    lse: Array,
-    scale: Array,
-    rooms: Array,
-    lookups: Array,
-    looked_up: Array,
-    places: Array,
-    direct: Array,
-    accumulator: Array,
-    rule: Array,
+def _update_row(
+    weight: RowArray, accumulator: FloatArray, row: int, grad: Vector, adagrad: FloatArray
 ) -> None:
-    for part in numba.prange(len(shares) - 1):
-        for b in range(shares[part], shares[part + 1]):
-            room, low, ahead = rooms[part], work[b, 0], work[min(b + 1, len(work) - 1), 0]
-            _block_gradient(weight, bias, queries, skip, work[b], order, lse, scale, room)
-            for n in range(lookups[b], lookups[b + 1]):
-                store(room, looked_up[n] - low, load(room, looked_up[n] - low) + load(direct, places[n]))
-            for r in range(work[b, 1]):
-                prefetch(weight, ahead + r)
-                _update_row(weight, accumulator, low + r, load(room, r), rule)
+    accumulator[row] += reduce_sum(grad * grad) * adagrad[_SQUARE_SCALE]
+    decayed = load(weight, row) * adagrad[_DECAY]
+    step_size = adagrad[_STEP_SIZE] / np.sqrt(accumulator[row] + adagrad[_FLOOR])
+    store_stochastic(weight, row, decayed - grad * step_size, np.int64(adagrad[_ROUNDING_SEED]))
+
+
+@parallel_kernel
+def _backward_update_kernel(
+    weight: RowArray,
+    bias: FloatArray,
+    queries: RowArray,
+    skip: IntArray,
+    blocks: IntArray,
+    order: IntArray,
+    thread_offsets: IntArray,
+    lse: FloatArray,
+    grad_lse: FloatArray,
+    scratch: RowArray,
+    lookup_offsets: IntArray,
+    lookup_rows: IntArray,
+    lookup_positions: IntArray,
+    grad_lookups: RowArray,
+    accumulator: FloatArray,
+    adagrad: FloatArray,
+) -> None:
+    """Update the rows of all blocks. `scratch` [threads, largest block] holds one block's gradient a thread.
+
+    The look-ups in block b are those from `lookup_offsets[b]` to `lookup_offsets[b + 1]`. Look-up n adds
+    `grad_lookups[lookup_positions[n]]` to the gradient of the row `lookup_rows[n]`.
+    """
+    for thread in numba.prange(len(thread_offsets) - 1):
+        for block in range(thread_offsets[thread], thread_offsets[thread + 1]):
+            grad_block = scratch[thread]
+            start = blocks[block, _START]
+            next_block = min(block + 1, len(blocks) - 1)
+            next_start = blocks[next_block, _START]
+            _block_gradient(weight, bias, queries, skip, blocks[block], order, lse, grad_lse, grad_block)
+            for lookup in range(lookup_offsets[block], lookup_offsets[block + 1]):
+                row_in_block = lookup_rows[lookup] - start
+                grad_lookup = load(grad_lookups, lookup_positions[lookup])
+                store(grad_block, row_in_block, load(grad_block, row_in_block) + grad_lookup)
+            for i in range(blocks[block, _SIZE]):
+                prefetch(weight, next_start + i)
+                _update_row(weight, accumulator, start + i, load(grad_block, i), adagrad)

@@ -1,4 +1,7 @@
-"""`plain`'s functions for CPUs, each one pass of Numba over its tensors, forward and backward."""
+"""The functions of `model.plain`, fused for CPUs: each is one pass of Numba, forward and backward.
+
+They take the same arguments as the plain ones, and tests compare the two.
+"""
 
 from distgrow.model.fused.attention import attend, visibility
 from distgrow.model.fused.norm import add_norm

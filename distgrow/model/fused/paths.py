@@ -1,4 +1,14 @@
-"""Sums and products over the rows on items' paths, with no copy of those rows."""
+"""Sums and dot products over the rows on items' paths through the tree, without gathering those rows.
+
+An item's path is its top cluster and then one row of the table at each level:
+
+    top_vectors  [tops, dim]      the top clusters' vectors
+    top_ids      [items]          each item's top cluster
+    vectors      [rows, dim]      rows that were looked up in the table
+    indices      [items, levels]  where in `vectors` each item's rows are
+
+The kernels run on one thread, since items share rows and add to the same gradients.
+"""
 
 from typing import Any
 
@@ -6,92 +16,142 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.jit.annotations import FloatArray, IntArray, RowArray
 from distgrow.jit.compiling import kernel
-from distgrow.jit.simd import load, rows_of, store, total, zeros
-from distgrow.jit.softmax import Array
+from distgrow.jit.rows import rows_of
+from distgrow.jit.simd import load, reduce_sum, store, zero_vector
 
 
-def path_sums(tops: Tensor, top: Array, vectors: Tensor, places: Array) -> Tensor:
-    arguments = tops, top.astype(np.int64), vectors, np.ascontiguousarray(places)
-    return _Sums.apply(*arguments) if torch.is_grad_enabled() else _summed(*arguments)
+def path_sums(top_vectors: Tensor, top_ids: np.ndarray, vectors: Tensor, indices: np.ndarray) -> Tensor:
+    """[items, dim]: the sum of the vectors on each item's path, in autocast's precision."""
+    top_ids = top_ids.astype(np.int64)
+    indices = np.ascontiguousarray(indices)
+    if torch.is_grad_enabled():
+        return _PathSums.apply(top_vectors, top_ids, vectors, indices)
+    return _sums_forward(top_vectors, top_ids, vectors, indices)
 
 
-def path_logits(queries: Tensor, vectors: Tensor, places: Array) -> Tensor:
-    return _Logits.apply(queries.contiguous(), vectors, np.ascontiguousarray(places))
+def path_logits(queries: Tensor, vectors: Tensor, indices: np.ndarray) -> Tensor:
+    """[items]: the sum over levels of each query [items, levels, dim] times the path's row at that level."""
+    return _PathLogits.apply(queries.contiguous(), vectors, np.ascontiguousarray(indices))
 
 
-def _summed(tops: Tensor, top: Array, vectors: Tensor, places: Array) -> Tensor:
-    precision = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
-    out = torch.empty(len(top), vectors.shape[1], dtype=precision)
-    _sums(rows_of(tops.detach()), top, rows_of(vectors), places, rows_of(out))
+def _sums_forward(top_vectors: Tensor, top_ids: IntArray, vectors: Tensor, indices: IntArray) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+    out = torch.empty(len(top_ids), vectors.shape[1], dtype=dtype)
+    _sums_forward_kernel(rows_of(top_vectors.detach()), top_ids, rows_of(vectors), indices, rows_of(out))
     return out
 
 
-class _Sums(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tops: Tensor, top: Array, vectors: Tensor, places: Array) -> Tensor:
-        ctx.paths, ctx.shapes = (top, places), (tops.shape, vectors.shape)
-        return _summed(tops, top, vectors, places)
+class _PathSums(torch.autograd.Function):
+    """`path_sums`, with its gradients with respect to `top_vectors` and `vectors`."""
 
     @staticmethod
-    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor, None, Tensor, None]:
-        of_tops, of_vectors = map(torch.zeros, ctx.shapes)
-        _sums_gradient(rows_of(of_out.contiguous()), *ctx.paths, rows_of(of_tops), rows_of(of_vectors))
-        return of_tops, None, of_vectors, None
+    def forward(
+        ctx: Any, top_vectors: Tensor, top_ids: IntArray, vectors: Tensor, indices: IntArray
+    ) -> Tensor:
+        ctx.top_ids = top_ids
+        ctx.indices = indices
+        ctx.top_shape = top_vectors.shape
+        ctx.vectors_shape = vectors.shape
+        return _sums_forward(top_vectors, top_ids, vectors, indices)
 
-
-class _Logits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, vectors: Tensor, places: Array) -> Tensor:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, Tensor, None]:
+        grad_top_vectors = torch.zeros(ctx.top_shape)
+        grad_vectors = torch.zeros(ctx.vectors_shape)
+        _sums_backward_kernel(
+            rows_of(grad_out.contiguous()),
+            ctx.top_ids,
+            ctx.indices,
+            rows_of(grad_top_vectors),
+            rows_of(grad_vectors),
+        )
+        return grad_top_vectors, None, grad_vectors, None
+
+
+class _PathLogits(torch.autograd.Function):
+    """`path_logits`, with its gradients with respect to `queries` and `vectors`."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, vectors: Tensor, indices: IntArray) -> Tensor:
         ctx.save_for_backward(queries, vectors)
-        ctx.places, out = places, torch.empty(len(queries))
-        _logits(rows_of(queries), rows_of(vectors), places, out.numpy())
+        ctx.indices = indices
+        out = torch.empty(len(queries))
+        _logits_forward_kernel(rows_of(queries), rows_of(vectors), indices, out.numpy())
         return out
 
     @staticmethod
-    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
         queries, vectors = ctx.saved_tensors
-        of_queries, of_vectors = torch.empty_like(queries), torch.zeros_like(vectors)
-        inputs = rows_of(queries), rows_of(vectors), ctx.places, of_out.contiguous().numpy()
-        _logits_gradient(*inputs, rows_of(of_queries), rows_of(of_vectors))
-        return of_queries, of_vectors, None
+        grad_queries = torch.empty_like(queries)
+        grad_vectors = torch.zeros_like(vectors)
+        _logits_backward_kernel(
+            rows_of(queries),
+            rows_of(vectors),
+            ctx.indices,
+            grad_out.contiguous().numpy(),
+            rows_of(grad_queries),
+            rows_of(grad_vectors),
+        )
+        return grad_queries, grad_vectors, None
 
 
 @kernel
-def _sums(tops: Array, top: Array, vectors: Array, places: Array, out: Array) -> None:
-    for n in range(len(top)):
-        x = load(tops, top[n])
-        for level in range(places.shape[1]):
-            x += load(vectors, places[n, level])
-        store(out, n, x)
-
-
-@kernel
-def _sums_gradient(of_out: Array, top: Array, places: Array, of_tops: Array, of_vectors: Array) -> None:
-    for n in range(len(top)):
-        g = load(of_out, n)
-        store(of_tops, top[n], load(of_tops, top[n]) + g)
-        for level in range(places.shape[1]):
-            store(of_vectors, places[n, level], load(of_vectors, places[n, level]) + g)
-
-
-@kernel
-def _logits(queries: Array, vectors: Array, places: Array, out: Array) -> None:
-    levels = places.shape[1]
-    for n in range(len(out)):
-        products = zeros(vectors)
-        for level in range(levels):
-            products += load(queries, n * levels + level) * load(vectors, places[n, level])
-        out[n] = total(products)
-
-
-@kernel
-def _logits_gradient(
-    queries: Array, vectors: Array, places: Array, of_out: Array, of_queries: Array, of_vectors: Array
+def _sums_forward_kernel(
+    top_vectors: RowArray, top_ids: IntArray, vectors: RowArray, indices: IntArray, out: RowArray
 ) -> None:
-    levels = places.shape[1]
-    for n in range(len(of_out)):
+    """Fill `out` [items, dim]."""
+    for item in range(len(top_ids)):
+        total = load(top_vectors, top_ids[item])
+        for level in range(indices.shape[1]):
+            total += load(vectors, indices[item, level])
+        store(out, item, total)
+
+
+@kernel
+def _sums_backward_kernel(
+    grad_out: RowArray,
+    top_ids: IntArray,
+    indices: IntArray,
+    grad_top_vectors: RowArray,
+    grad_vectors: RowArray,
+) -> None:
+    """Add each item's `grad_out` [items, dim] to the gradient of every vector on its path."""
+    for item in range(len(top_ids)):
+        grad = load(grad_out, item)
+        top = top_ids[item]
+        store(grad_top_vectors, top, load(grad_top_vectors, top) + grad)
+        for level in range(indices.shape[1]):
+            row = indices[item, level]
+            store(grad_vectors, row, load(grad_vectors, row) + grad)
+
+
+@kernel
+def _logits_forward_kernel(queries: RowArray, vectors: RowArray, indices: IntArray, out: FloatArray) -> None:
+    """Fill `out` [items]."""
+    levels = indices.shape[1]
+    for item in range(len(out)):
+        products = zero_vector(vectors)
         for level in range(levels):
-            query, place = n * levels + level, places[n, level]
-            store(of_queries, query, load(vectors, place) * of_out[n])
-            store(of_vectors, place, load(of_vectors, place) + load(queries, query) * of_out[n])
+            products += load(queries, item * levels + level) * load(vectors, indices[item, level])
+        out[item] = reduce_sum(products)
+
+
+@kernel
+def _logits_backward_kernel(
+    queries: RowArray,
+    vectors: RowArray,
+    indices: IntArray,
+    grad_out: FloatArray,
+    grad_queries: RowArray,
+    grad_vectors: RowArray,
+) -> None:
+    """Given `grad_out` [items], fill `grad_queries` and add to `grad_vectors`."""
+    levels = indices.shape[1]
+    for item in range(len(grad_out)):
+        for level in range(levels):
+            query = item * levels + level
+            row = indices[item, level]
+            store(grad_queries, query, load(vectors, row) * grad_out[item])
+            store(grad_vectors, row, load(grad_vectors, row) + load(queries, query) * grad_out[item])
