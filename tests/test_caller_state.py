@@ -16,7 +16,7 @@ import torch
 import distgrow
 from distgrow.data.prepared import read_table
 
-STORED = Path(__file__).parent / "run" / "stored"
+STORED = Path(__file__).parent / "storage" / "stored"
 BRIEF = {"train.max_steps": 5}
 
 
@@ -52,7 +52,8 @@ def test_a_model_is_unaffected_by_its_files_and_so_are_its_copies(tmp_path, name
             return model.apply(read_table(STORED / name / "data" / "lists.arrow"))
         return model.recommend(), model.recommend(["nobody"]), model.similar(k=1)
 
-    wanted, model = answer(distgrow.load(STORED / name)), distgrow.load(run)
+    wanted = answer(distgrow.load(STORED / name))
+    model = distgrow.load(run)
     for path in filter(Path.is_file, run.rglob("*")):
         path.write_bytes(b"\xff" * (path.stat().st_size // 2))  # in place, as `cp` writes
     copies = pickle.loads(pickle.dumps(model)), copy.deepcopy(model)
@@ -83,9 +84,12 @@ def test_the_callers_settings_change_no_result_and_come_back(usual, float64, sho
     with setting(), np.errstate(all="raise"):
         before = settings()
         model = distgrow.train(shop, tmp_path, BRIEF)
-        waiting = model.stream([1, 2])
-        assert next(waiting) == usual and settings() == before
-        assert distgrow.evaluate(tmp_path)["events"] and len(model.user_vectors()) and settings() == before
+        suspended_stream = model.stream([1, 2])
+        assert next(suspended_stream) == usual
+        assert settings() == before
+        assert distgrow.evaluate(tmp_path)["events"] > 0
+        assert len(model.user_vectors()) > 0
+        assert settings() == before
 
 
 STATE = """
@@ -109,7 +113,8 @@ def state():
         "threads": torch.get_num_threads(),
         "random": (random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        "process": (os.getcwd(), gc.get_freeze_count(), dict(os.environ)),
+        "process": (os.getcwd(), gc.get_freeze_count()),
+        "environment": dict(os.environ),
     }
 
 numba.set_num_threads(2)
@@ -119,7 +124,9 @@ import distgrow
 distgrow.train(sys.argv[1], sys.argv[2], {"train.max_steps": 5}).recommend([1])
 distgrow.evaluate(sys.argv[2])
 after = state()
-assert before["allocator"] and after == before, [name for name in before if after[name] != before[name]]
+assert before["allocator"]
+new_variables = after["environment"].items() - before["environment"].items()
+assert after == before, ([name for name in before if after[name] != before[name]], new_variables)
 """
 
 
@@ -141,7 +148,8 @@ def test_it_runs_where_neither_the_package_nor_the_home_folder_is_writable(train
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if not os.environ.get("CI") and subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("needs Linux mount namespaces")
-    (home := tmp_path / "home").mkdir()
+    home = tmp_path / "home"
+    home.mkdir()
     folders = Path(distgrow.__file__).parent, home, trained
     mounts = " && ".join(f"mount --bind -o ro {folder} {folder}" for folder in folders)
     script = "import sys, distgrow; print(distgrow.load(sys.argv[1]).recommend([1])['item_id'].to_pylist())"

@@ -1,3 +1,5 @@
+"""The command line, from a user's first command to their mistakes."""
+
 import json
 import subprocess
 import sys
@@ -17,15 +19,13 @@ def test_from_a_csv_to_recommendations_in_its_own_ids(command, shop, tmp_path, m
     log = pd.read_parquet(shop)
     log.assign(item_id=log.item_id.map("{:05d}".format)).to_csv("events.csv", index=False)
     status, out, _ = command("prepare", "events.csv", "--out", "data", "--json")
-    assert (
-        status == 0 and json.loads(out).items() >= {"events": len(log), "users": 1200, "items": 300}.items()
-    )
+    assert status == 0
+    assert json.loads(out).items() >= {"events": len(log), "users": 1200, "items": 300}.items()
 
     Path("small.yaml").write_text("model:\n  dim: 16\ntrain: {epochs: 9, lr: 4e-3}\n")
-    status, out, err = command(
-        "train", "data", "--out", "run", "--config", "small.yaml", "--set", "train.epochs=4"
-    )
-    assert status == 0 and out.splitlines()[-1] == "Next: distgrow evaluate run"
+    status, out, err = command("train", "data", "--out=run", "--config=small.yaml", "--set", "train.epochs=4")
+    assert status == 0
+    assert out.splitlines()[-1] == "Next: distgrow evaluate run"
     assert "targets/s" in err and "left" in err
 
     report = json.loads(command("evaluate", "run", "--json")[1])
@@ -38,7 +38,8 @@ def test_from_a_csv_to_recommendations_in_its_own_ids(command, shop, tmp_path, m
         for name in ("top.csv", "top.parquet"):
             assert command("recommend", "run", "--users", "users.txt", "-k", 2, "--out", name)[0] == 0
         top = pd.read_parquet("top.parquet")
-        assert top.user_id.tolist() == [5, 5, 3, 3] and top.item_id.str.fullmatch(r"00\d\d\d").all()
+        assert top.user_id.tolist() == [5, 5, 3, 3]
+        assert top.item_id.str.fullmatch(r"00\d\d\d").all()
         assert pd.read_csv("top.csv", dtype=str).item_id.tolist() == top.item_id.tolist()
 
 
@@ -63,11 +64,16 @@ def test_from_a_csv_to_recommendations_in_its_own_ids(command, shop, tmp_path, m
         ("train {shop} --out new --split given", "needs --valid"),
         ("train {shop} --out tiny.csv", "not a run folder"),
         ("train {shop}", "--out"),
+        ("train {shop} --out new --min-user-events 2.5", "'2.5' is not a whole number"),
+        ("train {shop} --out new --keep-seen --drop-seen", "not allowed with"),
+        ("tune {shop} --out new --time soon", "not a time such as 90s"),
         ("prepare {shop} --out .", "not prepared data"),
         ("evaluate new", "not a run folder"),
+        ("recommend {run} --out top.csv", "one of the arguments --all --users --history is required"),
         ("recommend {run} --all --out top.txt", "ends in .parquet or .csv"),
         ("recommend {run} --all -k 0 --out top.csv", "at least 1"),
         ("recommend {run} --users missing.csv --out top.csv", "No file was found"),
+        ("export {run} --items items.csv", "ends in .parquet"),
     ],
 )
 def test_a_mistake_gives_one_message_and_writes_nothing(
@@ -77,7 +83,9 @@ def test_a_mistake_gives_one_message_and_writes_nothing(
     Path("empty.csv").write_text("user,item,time\n")
     Path("tiny.csv").write_text("user,item,time\n1,a,1\n1,b,2\n")
     status, out, err = command(*arguments.format(shop=shop, run=trained).split())
-    assert status == 2 and not out and message in err.splitlines()[-1] and err.count("distgrow: ") == 1
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert err.count("distgrow: ") == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["empty.csv", "tiny.csv"]
 
 
@@ -92,7 +100,18 @@ def test_light_commands_load_no_heavy_library(trained, tmp_path, arguments, unlo
     command = [sys.executable, "-X", "importtime", "-m", "distgrow", *arguments.format(run=trained).split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "distgrow.cli" in loaded and not loaded & set(unloaded.split())
+    assert "distgrow.cli" in loaded
+    assert not loaded & set(unloaded.split())
+
+
+def test_a_uris_secrets_are_not_printed(command, monkeypatch):
+    monkeypatch.setattr("distgrow.api.apply_reranker", lambda *arguments, **options: 3)
+    uri = "s3://key:secret@bucket/top.csv?token=secret"
+    _, out, _ = command("rerank", "apply", "run", "lists.csv", "--out", uri)
+    assert out == "Wrote 3 rows to s3://bucket/top.csv.\n"
+    status, _, err = command("settings", uri)
+    assert status == 2
+    assert "s3://bucket/top.csv" in err and "secret" not in err
 
 
 def test_the_documented_settings_are_the_real_ones():

@@ -18,7 +18,7 @@ from distgrow.retrieval.run import Run
 from distgrow.storage import files
 from distgrow.storage.table_writer import write
 
-STORED_RERANKER = Path(__file__).parent / "run" / "stored" / "format-3-reranker"
+STORED_RERANKER = Path(__file__).parent / "storage" / "stored" / "format-3-reranker"
 
 
 def contents(folder):
@@ -54,7 +54,9 @@ def test_an_output_that_would_do_harm_is_refused(command, trained, tmp_path, mon
     Path("hard.csv").hardlink_to("logs/a.csv")
     before = contents(tmp_path)
     status, _, said = command(*arguments.format(run=trained, reranker=STORED_RERANKER).split())
-    assert status == 2 and message in said and contents(tmp_path) == before
+    assert status == 2
+    assert message in said
+    assert contents(tmp_path) == before
 
 
 def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
@@ -68,7 +70,8 @@ def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
         yield pa.table({"n": [3]})
 
     write(interrupted_by_another(), out)
-    assert out.read_text().split() == ['"n"', "1", "2", "3"] and list(tmp_path.iterdir()) == [out]
+    assert out.read_text().split() == ['"n"', "1", "2", "3"]
+    assert list(tmp_path.iterdir()) == [out]
 
 
 KILLED = """
@@ -81,20 +84,26 @@ with files.atomic(pathlib.Path(sys.argv[1])) as draft:
 
 
 def test_a_killed_writer_leaves_the_old_file_and_the_next_one_tidies_up(tmp_path):
-    (out := tmp_path / "top.csv").write_text("old")
+    out = tmp_path / "top.csv"
+    out.write_text("old")
     subprocess.run([sys.executable, "-c", KILLED, out])
-    assert out.read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+    assert out.read_text() == "old"
+    assert len(list(tmp_path.iterdir())) == 2
     write(iter([pa.table({"n": [1]})]), out)
     assert list(tmp_path.iterdir()) == [out]
 
 
 def test_a_replaced_file_keeps_its_mode_and_a_link_its_target(tmp_path):
-    (target := tmp_path / "kept.csv").touch(0o600)
-    (link := tmp_path / "link.csv").symlink_to(target)
+    target = tmp_path / "kept.csv"
+    target.touch(0o600)
+    link = tmp_path / "link.csv"
+    link.symlink_to(target)
     with files.atomic(link) as draft:
         draft.write_text("new")
         assert stat.S_IMODE(draft.parent.stat().st_mode) == 0o700
-    assert link.is_symlink() and target.read_text() == "new" and stat.S_IMODE(target.stat().st_mode) == 0o600
+    assert link.is_symlink()
+    assert target.read_text() == "new"
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
 
 
 def test_what_is_no_ordinary_file_is_not_replaced(tmp_path):
@@ -108,7 +117,8 @@ def test_removing_a_sweeps_winner_spares_what_a_user_has_put_there(trained, tmp_
     best = shutil.copytree(trained, tmp_path / "best")
     (best / "top.csv").touch()
     Run(best).remove()
-    assert (best / "top.csv").exists() and not [*best.rglob("*.json"), *best.rglob("*.safetensors")]
+    assert (best / "top.csv").exists()
+    assert not [*best.rglob("*.json"), *best.rglob("*.safetensors")]
 
 
 FORMULAS = ["=1+1", "+1+1", "-2+3", "@SUM(A1)", "\t=A1", "-a|' /C x'!A0", "'=1+1"]
@@ -116,14 +126,14 @@ PLAIN = ["-aB3", "-a-B_3", "@ann", "+4915112345", "a=b", "+aGVsbG8/d29y+bGQhISE=
 
 
 def test_csv_holds_no_formula_and_parquet_every_id_as_it_is(tmp_path, caplog):
+    ids = FORMULAS + PLAIN
+    table = pa.table({"id": ids, "score": [-1.5] * len(ids)})
     for name in ("top.csv", "top.parquet"):
-        write(
-            iter([pa.table({"id": FORMULAS + PLAIN, "score": [-1.5] * len(FORMULAS + PLAIN)})]),
-            tmp_path / name,
-        )
+        write(iter([table]), tmp_path / name)
     found = pd.read_csv(tmp_path / "top.csv")
-    assert found.id.tolist() == [f"'{text}" for text in FORMULAS] + PLAIN and set(found.score) == {-1.5}
-    assert pd.read_parquet(tmp_path / "top.parquet").id.tolist() == FORMULAS + PLAIN
+    assert found.id.tolist() == [f"'{text}" for text in FORMULAS] + PLAIN
+    assert set(found.score) == {-1.5}
+    assert pd.read_parquet(tmp_path / "top.parquet").id.tolist() == ids
     assert "'=1+1'" in caplog.text
 
 
@@ -132,4 +142,5 @@ def test_no_two_ids_merge_in_csv(tmp_path_factory, names):
     out = tmp_path_factory.mktemp("csv") / "top.csv"
     write(iter([pa.table({"id": names})]), out)
     written = out.read_text().splitlines()[1:]
-    assert len(set(written)) == len(names) and not any(line.strip('" ').startswith("=") for line in written)
+    assert len(set(written)) == len(names)
+    assert not any(line.strip('" ').startswith("=") for line in written)

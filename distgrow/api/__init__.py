@@ -1,15 +1,33 @@
-"""The verbs, for Python. The command line calls the same ones.
+"""The Python twin of each command. The command line calls the same functions.
 
-They import torch only once their input has been found good.
+Their keywords are declared in `distgrow.options`. They import torch only once their input has been found
+good, so that a mistake is reported at once.
 """
 
 from distgrow.api.data import plan, prepare
-from distgrow.api.inference import evaluate, load, recommend, report
-from distgrow.api.reranking import fit_reranker, train_reranker, tune_reranker
+from distgrow.api.evaluation import evaluate, report
+from distgrow.api.inference import export, recommend, serve, similar
+from distgrow.api.loading import load
+from distgrow.api.reranking import apply_reranker, evaluate_reranker, fit_reranker, train_reranker
 from distgrow.api.training import fit, train
-from distgrow.api.tuning import tune
+from distgrow.api.tuning import tune, tune_reranker
 
 __all__ = [
-    "evaluate", "fit", "fit_reranker", "load", "plan", "prepare", "recommend", "report", "train",
-    "train_reranker", "tune", "tune_reranker",
-]  # fmt: skip
+    "apply_reranker",
+    "evaluate",
+    "evaluate_reranker",
+    "export",
+    "fit",
+    "fit_reranker",
+    "load",
+    "plan",
+    "prepare",
+    "recommend",
+    "report",
+    "serve",
+    "similar",
+    "train",
+    "train_reranker",
+    "tune",
+    "tune_reranker",
+]

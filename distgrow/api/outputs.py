@@ -6,40 +6,58 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from distgrow.data import prepared, sources
-from distgrow.data.sources import Log
 from distgrow.errors import UserError
 from distgrow.messages import logger
+from distgrow.options.reading import Ids, Log
 from distgrow.storage import files
 from distgrow.storage.files import Location, PathOrUri
+from distgrow.storage.table_writer import check_name
 
 # What distgrow writes and removes in the folder that has each manifest.
-_OWN = {
+_MANAGED_ENTRIES = {
     "run.json": ("data", "checkpoints", "memory", "start"),
     "sweep.json": ("trials.csv", "trials", "runs", "shared"),
 }
-_JOB_FOLDER = "/runtime_resources/working_dir_files/"
+_RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
-def checked(out: PathOrUri, logs: Iterable[Log] = (), id_lists: Iterable[object] = ()) -> Location:
-    """`logs` are as the user gave them. Each of `id_lists` is a file, or else ids and no input."""
+def checked(out: PathOrUri, logs: Iterable[Log | None] = (), id_lists: Iterable[Ids | None] = ()) -> Location:
+    """Where to write `out`. The command's inputs are as the user gave them; only files among them count.
+
+    A list in `logs` may hold the names of files. One in `id_lists` holds ids.
+    """
     location = files.locate(out)
-    inputs = [part for log in logs for part in sources.parts(log)] + list(id_lists)
+    inputs = [part for log in logs for part in sources.parts(log)]
+    inputs += id_lists
     for given in inputs:
         if sources.is_named(given):
             _check_apart(location, files.locate(given))
     if isinstance(location, Path):
-        _check_place(location)
+        _check_not_managed(location)
+        if _RAY_JOB_FOLDER in str(_resolved(location)):
+            logger.warning(
+                "%s is in the job's own folder, which Ray removes when the job has ended.", location
+            )
+    return location
+
+
+def checked_table(
+    out: PathOrUri, logs: Iterable[Log | None] = (), id_lists: Iterable[Ids | None] = ()
+) -> Location:
+    """As `checked`, for a file that must be Parquet or CSV."""
+    location = checked(out, logs, id_lists)
+    check_name(location)
     return location
 
 
 def same(one: Location, other: Location) -> bool:
-    """Under any name: by a link, a relative path, or a URI with other options."""
+    """Whether two names lead to one file: by a link, a relative path, or a URI with other options."""
     if isinstance(one, Path) and isinstance(other, Path) and one.exists() and other.exists():
         return one.samefile(other)
-    return _whole_path(one) == _whole_path(other)
+    return _resolved(one) == _resolved(other)
 
 
-def _whole_path(location: Location) -> PurePosixPath:
+def _resolved(location: Location) -> PurePosixPath:
     return PurePosixPath(os.path.realpath(location) if isinstance(location, Path) else str(location))
 
 
@@ -47,27 +65,39 @@ def _check_apart(out: Location, log: Location) -> None:
     if prepared.is_prepared(log) or (log / "run.json").is_file():
         return  # only their own files are read, and a folder is never written over
     roots = sources.roots(log)
-    read = [source.location for source in sources.find(log)] if roots and out.is_file() else []
-    if any(location is not None and same(out, location) for location in [*roots, *read]):
+    if _is_read_now(out, log, roots):
         raise UserError(f"{out} is also an input, which writing it would destroy. Choose another name.")
-    path = _whole_path(out)
-    inside = [path.relative_to(folder) for folder in map(_whole_path, roots) if path.is_relative_to(folder)]
-    pattern = _whole_path(log)
-    matches = (
-        roots != [log] and len(path.parts) == len(pattern.parts) and fnmatch.fnmatch(str(path), str(pattern))
-    )
-    if matches or any(sources.is_visible(str(name)) for name in inside):
+    if _would_be_read(out, log, roots):
         raise UserError(
             f"{out} lies within the input {log}, and would be read as a part of it. Put it elsewhere."
         )
 
 
-def _check_place(out: Path) -> None:
-    path = Path(_whole_path(out))
+def _is_read_now(out: Location, log: Location, roots: list[Location]) -> bool:
+    read = list(roots)
+    if roots and out.is_file():
+        read += [source.location for source in sources.find(log) if source.location is not None]
+    return any(same(out, location) for location in read)
+
+
+def _would_be_read(out: Location, log: Location, roots: list[Location]) -> bool:
+    """Whether the log would include `out` once that is written: by its glob, or in one of its folders."""
+    path = _resolved(out)
+    pattern = _resolved(log)
+    is_glob = roots != [log]
+    # To fnmatch, a star matches slashes too.
+    if is_glob and len(path.parts) == len(pattern.parts) and fnmatch.fnmatch(str(path), str(pattern)):
+        return True
+    for folder in map(_resolved, roots):
+        if path.is_relative_to(folder) and sources.is_visible(str(path.relative_to(folder))):
+            return True
+    return False
+
+
+def _check_not_managed(out: Path) -> None:
+    path = Path(_resolved(out))
     for folder in path.parents:
-        name = path.relative_to(folder).parts[0]
-        for manifest, own in _OWN.items():
-            if name in own and (folder / manifest).is_file():
+        entry = path.relative_to(folder).parts[0]
+        for manifest, managed in _MANAGED_ENTRIES.items():
+            if entry in managed and (folder / manifest).is_file():
                 raise UserError(f"{out} lies among the files of {folder}. Choose another name.")
-    if _JOB_FOLDER in str(path):
-        logger.warning("%s is in the job's own folder, which Ray removes when the job has ended.", out)

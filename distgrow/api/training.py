@@ -1,90 +1,79 @@
 """Training a recommender."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
-from distgrow.api.data import folder_for, read
-from distgrow.api.inference import load_recommender, opened
-from distgrow.api.outputs import same
+from distgrow.api import outputs
+from distgrow.api.data import output_folder, read_log
+from distgrow.api.loading import load_recommender, open_run
 from distgrow.caller_state import entry_point
-from distgrow.data.preparing import Executor, ReadRequest
-from distgrow.data.sources import Log
+from distgrow.data.preparing import Executor
+from distgrow.data.request import ReadRequest
 from distgrow.data.updating import updated
 from distgrow.errors import UserError
-from distgrow.launch.job import Workers, worker_range
+from distgrow.launch.job import worker_range
+from distgrow.options.commands import TrainOptions
+from distgrow.options.keywords import declared_keywords, select
+from distgrow.options.reading import Log, ReadOptions
 from distgrow.storage import files
 from distgrow.storage.files import PathOrUri
 from distgrow.storage.migrations.prepared import keeps_duplicates
+from distgrow.storage.run_folder import RECOMMENDER
 from distgrow.storage.settings_files import load_overrides
 from distgrow.training.callbacks import Callback
 
 if TYPE_CHECKING:
     from distgrow.retrieval.recommender import Recommender
+    from distgrow.training.loop import TrainResult
 
 
+@declared_keywords
 @entry_point
 def train(
     log: Log,
     out: PathOrUri,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
-    config: PathOrUri | None = None,
-    workers: Workers = None,
-    address: str | None = None,
-    from_run: PathOrUri | None = None,
-    unfinished: bool = False,
     callbacks: Sequence[Callback] = (),
-    **reading: Any,
+    **options: Unpack[TrainOptions],
 ) -> "Recommender":
     """Train on a log or on prepared data, or resume the run in `out`, and return its model.
 
-    `settings` such as `{"model.dim": 128}` override those of the YAML file `config`. `workers` is a number
-    or a range such as `(4, 8)`. With `from_run`, the log has newer events, and training starts from that
-    run's model, which may be `unfinished` only if that is set. `reading` is as for `prepare`.
+    `settings` such as `{"model.dim": 128}` override those of the file `config`. Each of `callbacks` is called
+    with the metrics and the step as training goes on. With `from_run`, the log holds newer events, and
+    training starts from that run's model.
     """
-    fit(
-        log,
-        out,
-        settings,
-        config=config,
-        workers=workers,
-        address=address,
-        from_run=from_run,
-        unfinished=unfinished,
-        callbacks=callbacks,
-        **reading,
-    )
+    fit(log, out, settings, callbacks=callbacks, **options)
     return load_recommender(out)
 
 
+@declared_keywords
 @entry_point
 def fit(
     log: Log,
     out: PathOrUri,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
-    config: PathOrUri | None = None,
-    workers: Workers = None,
-    address: str | None = None,
-    from_run: PathOrUri | None = None,
-    unfinished: bool = False,
     callbacks: Sequence[Callback] = (),
-    **reading: Any,
-) -> dict[str, Any]:
-    """`train` without loading the model afterwards. Returns where training ended."""
-    changes = load_overrides(config, settings)
-    worker_range(workers)
-    request = ReadRequest(log, **reading)
-    folder = folder_for(request, out)
-    parent = None
-    if from_run is None:
-        data = read(request, folder)
+    **options: Unpack[TrainOptions],
+) -> "TrainResult":
+    """As `train`, but it does not load the model, which may be too large for this process.
+
+    Returns a dictionary of where training ended: the last `step` of those `planned`, the `targets` trained on
+    and the `seconds` that took, and the `best` validation metrics, which are those of `best_step`.
+    """
+    changes = load_overrides(options["config"], settings)
+    worker_range(options["workers"])  # refuses a bad value before the log is read
+    request = ReadRequest(log, **select(ReadOptions, options))
+    folder = output_folder(request, out)
+    if options["from_run"] is None:
+        parent = None
+        data = read_log(request, folder)
     else:
         from distgrow.retrieval.continuing import inherited
-        from distgrow.storage.run_folder import RECOMMENDER
 
-        parent = opened(from_run, RECOMMENDER, unfinished)
-        if same(parent.path, folder):
+        parent = open_run(options["from_run"], RECOMMENDER, options["unfinished"])
+        if outputs.same(parent.path, folder):
             raise UserError("--out must be a new folder: the run of --from is left as it is.")
         changes = inherited(parent, changes)
         data = updated(parent.data, request, Executor(files.scratch_near(folder)), keeps_duplicates(folder))
@@ -92,6 +81,14 @@ def fit(
     from distgrow.launch.training import fit_run
     from distgrow.retrieval.task import EventDataModule
 
-    events = EventDataModule(data, parent)
-    del data  # so that a large log can be let go
-    return fit_run(folder, events, changes, workers, address, brief=parent is not None, callbacks=callbacks)
+    data_module = EventDataModule(data, parent)
+    del data  # so that the data module can free a large log once it is stored
+    return fit_run(
+        folder,
+        data_module,
+        changes,
+        options["workers"],
+        options["address"],
+        brief=parent is not None,
+        callbacks=callbacks,
+    )

@@ -12,12 +12,13 @@ from distgrow.storage.uris import redacted
 
 
 def run(arguments: list[str] | None = None) -> int:
-    """The exit status: 0, 2 for a user's mistake, 1 for a failed worker, 130 when interrupted."""
+    """Run one command. Returns 0, or 2 for a user's mistake, 1 for a failed worker, 130 when interrupted."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        args = parser().parse_args(arguments)
+        parsed = vars(parser().parse_args(arguments))
+        command = parsed.pop("command")
         with logger.on_stderr():
-            args.action(args)
+            command(**parsed)
     except (UserError, OSError, WorkerError) as error:
         print(f"distgrow: {redacted(str(error), arguments)}", file=sys.stderr)
         return 1 if isinstance(error, WorkerError) else 2

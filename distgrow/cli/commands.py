@@ -1,222 +1,285 @@
-"""What each command calls and prints. Imports wait until a command needs them, so that `--help` is quick."""
+"""The commands. Each calls its Python twin and prints the result.
 
-import argparse
+A function's signature is its command line, and its docstring is its help: see `parser`. The twins are
+imported at first use, so that `--help` starts at once.
+"""
+
 import json
 import shlex
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Unpack
 
+import distgrow
 from distgrow.errors import UserError
+from distgrow.options.commands import (
+    DEFAULT_REPORT,
+    EvaluateOptions,
+    ExportOptions,
+    KeepSeen,
+    PlanOptions,
+    PrepareOptions,
+    RecommendOptions,
+    RunOptions,
+    ServeOptions,
+    SimilarOptions,
+    TrainOptions,
+    TrainRerankerOptions,
+    TuneOptions,
+    TuneRerankerOptions,
+    UseRerankerOptions,
+)
+from distgrow.options.flags import Flag, Switch
 from distgrow.storage.uris import without_secrets
 
-COLUMNS = ("user_column", "item_column", "time_column", "time_format", "separator")
-_FILTERS = (
-    "rating_column",
-    "min_rating",
-    "event_column",
-    "event_types",
-    "drop_repeats",
-    "min_user_events",
-    "min_item_events",
-)
-_READING = ("valid", "test", "item_vectors", "vector_column", *COLUMNS, *_FILTERS)
-_SWEEP = ("space", "trials", "seconds", "search", "pruning")
-LIST_ROLES = ("list", "position", "item", "feedback", "user", "query", "score", "time")
-_LISTS = ("history", "time_format", "separator", *(f"{role}_column" for role in LIST_ROLES))
-_TRAINING = ("config", "workers", "address", "unfinished", *_READING)
+if TYPE_CHECKING:
+    from distgrow.training.loop import TrainResult
+
+# What the Python functions take by position, or have no use for.
+Logs = Annotated[
+    list[str], Flag("files, folders, globs or URIs of events, or prepared data", "LOG", many=True)
+]
+Lists = Annotated[list[str], Flag("rows of list_id, position, item and clicked", "LISTS", many=True)]
+Run = Annotated[str, Flag("a run folder", "RUN")]
+OutFolder = Annotated[str, Flag("a path or a URI", "FOLDER")]
+OutFile = Annotated[str, Flag("ends in .parquet or .csv", "FILE")]
+AsJson = Annotated[bool, Switch("print one JSON object", name="--json")]
+
+# Flags that become the Python functions' `settings`.
+Assignments = Annotated[
+    list[str] | None, Flag("see `distgrow settings`", "KEY=VALUE", name="--set", repeated=True)
+]
+Split = Annotated[str | None, Flag("default, leave-one-out, time, user or given", "SPLIT")]
+SplitAt = Annotated[str | None, Flag("hold out every event after this time", "MOMENT")]
 
 
-def _changes(args: argparse.Namespace) -> dict[str, Any]:
-    flags = {f"data.{name}": getattr(args, name, None) for name in ("split", "split_at", "keep_seen")}
-    given = {key: value for key, value in flags.items() if value is not None}
-    for pair in args.set:
-        key, equals, given[key.strip()] = pair.partition("=")
-        if not equals:
-            raise UserError(f"--set takes KEY=VALUE, not {pair!r}.")
-    return given
-
-
-def _options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names}
-
-
-def _shown(name: str) -> str:
-    """For the next command, without the credentials that a URI may hold."""
-    return shlex.quote(without_secrets(name))
-
-
-def demo(args: argparse.Namespace) -> None:
+def demo(*, out: Annotated[Path, Flag("the run's folder", "RUN", parse=Path)] = Path("demo-run")) -> None:
+    """Train on a generated shop with two workers, and show the result."""
     from distgrow.demo import run_demo
 
-    run_demo(args.out)
+    run_demo(out)
 
 
-def prepare(args: argparse.Namespace) -> None:
-    from distgrow import api
-
-    summary = api.prepare(args.log, args.out, **_options(args, "address", *_READING))
-    print(json.dumps(summary) if args.json else f"Next: distgrow train {_shown(args.out)} --out run")
-
-
-def train(args: argparse.Namespace) -> None:
-    from distgrow import api
-
-    options = _options(args, "from_run", *_TRAINING)
-    _print_training(api.fit(args.log, args.out, _changes(args), **options), "targets", {"hr@10", "ndcg@10"})
-    print(f"Next: distgrow evaluate {_shown(args.out)}")
-
-
-def _print_training(state: dict[str, Any], unit: str, metrics: set[str]) -> None:
-    early = ", stopped early" if state["step"] < state["planned"] else ""
-    rate = state["targets"] / state["seconds"]
-    print(f"Trained {state['step']:,} steps in {state['seconds']:,.1f} s ({rate:,.0f} {unit}/s){early}.")
-    if best := state["best"]:
-        figures = ", ".join(f"{name.upper()} {best[name]:.4f}" for name in sorted(metrics))
-        print(f"Best validation, at step {state['best_step']:,}: {figures}.")
-
-
-def evaluate(args: argparse.Namespace) -> None:
-    from distgrow import api
-    from distgrow.reporting import console
-
-    report = api.evaluate(args.run, **_options(args, "workers", "address", "unfinished"))
-    if args.json:
-        print(json.dumps(report))
+def prepare(log: Logs, *, out: OutFolder, as_json: AsJson = False, **options: Unpack[PrepareOptions]) -> None:
+    """Read a log once, for many runs."""
+    summary = distgrow.prepare(log, out, **options)
+    if as_json:
+        print(json.dumps(summary))
     else:
-        console.print_report(report)
-        print(f"Next: distgrow recommend {_shown(args.run)} --all --out recommendations.parquet")
+        print(f"Next: distgrow train {_shown(out)} --out run")
 
 
-def recommend(args: argparse.Namespace) -> None:
-    from distgrow import api
-
-    options = _options(
-        args,
-        "users",
-        "k",
-        "history",
-        "items",
-        "exclude",
-        "keep_seen",
-        "rerank",
-        "workers",
-        "address",
-        "unfinished",
-        *COLUMNS,
-    )
-    print(f"Wrote {api.recommend(args.run, args.out, **options):,} recommendations to {_shown(args.out)}.")
+def train(
+    log: Logs,
+    *,
+    out: OutFolder,
+    assignments: Assignments = None,
+    split: Split = None,
+    split_at: SplitAt = None,
+    keep_seen: KeepSeen = None,
+    **options: Unpack[TrainOptions],
+) -> None:
+    """Train a model, or resume its training."""
+    changes = _settings(assignments, split=split, split_at=split_at, keep_seen=keep_seen)
+    state = distgrow.fit(log, out, changes, **options)
+    _print_training(state, "targets", ["hr@10", "ndcg@10"])
+    print(f"Next: distgrow evaluate {_shown(out)}")
 
 
-def similar(args: argparse.Namespace) -> None:
-    from distgrow import api
-    from distgrow.storage.table_writer import check_name, write
-
-    out = api.outputs.checked(args.out, [args.items])
-    check_name(out)
-    model = api.inference.load_recommender(args.run, None, args.unfinished, private=False)
-    tables = model.stream_similar(args.items, args.k, **_options(args, "item_column", "separator"))
-    print(f"Wrote {write(tables, out):,} similar items to {_shown(args.out)}.")
-
-
-def export(args: argparse.Namespace) -> None:
-    from distgrow import api
-    from distgrow.storage.table_writer import write
-
-    names = {"item": args.items, "user": args.users}
-    wanted = {role: api.outputs.checked(name) for role, name in names.items() if name}
-    if not wanted or not all(out.name.lower().endswith(".parquet") for out in wanted.values()):
-        raise UserError("Give --items, --users or both, each with a file whose name ends in .parquet.")
-    if len(wanted) == 2 and api.outputs.same(*wanted.values()):
-        raise UserError("--items and --users name the same file, so one would be lost. Give each its own.")
-    model = api.inference.load_recommender(args.run, None, args.unfinished, private=False)
-    for role, out in wanted.items():
-        rows = write(model.stream_vectors(role), out)
-        print(f"Wrote {rows:,} {role} vectors to {_shown(names[role])}.")
-
-
-def serve(args: argparse.Namespace) -> None:
-    from distgrow.api.inference import load_recommender
-    from distgrow.serving import app
-
-    model = load_recommender(args.run, args.rerank, args.unfinished)
-    app.serve(model, args.host, args.port, args.queue or app.MOST_WAITING)
-
-
-def report(args: argparse.Namespace) -> None:
-    from distgrow import api
-
-    api.report(args.runs, args.out, unfinished=args.unfinished)
-    print(f"Wrote {_shown(args.out)}.")
-
-
-def tune(args: argparse.Namespace) -> None:
-    from distgrow import api
+def evaluate(run: Run, *, as_json: AsJson = False, **options: Unpack[EvaluateOptions]) -> None:
+    """Score the held-out test events, beside two baselines."""
     from distgrow.reporting import console
 
-    options = _options(args, *_SWEEP, *_TRAINING)
-    console.print_sweep(api.tune(args.log, args.out, _changes(args), **options))
-    best = _shown(without_secrets(args.out).rstrip("/") + "/best")
-    print(f"Next: distgrow recommend {best} --all --out recommendations.parquet")
+    result = distgrow.evaluate(run, **options)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        console.print_report(result)
+        print(f"Next: distgrow recommend {_shown(run)} --all --out recommendations.parquet")
 
 
-def plan(args: argparse.Namespace) -> None:
-    from distgrow import api
+def recommend(
+    run: Run,
+    *,
+    out: OutFile,
+    all: Annotated[bool, Switch("for every user of the training log", exclusive=True)] = False,
+    **options: Unpack[RecommendOptions],
+) -> None:
+    """Write each user's top items to a file."""
+    rows = distgrow.recommend(run, out, **options)
+    print(f"Wrote {rows:,} recommendations to {_shown(out)}.")
+
+
+def similar(
+    run: Run,
+    *,
+    out: OutFile,
+    all: Annotated[bool, Switch("for every item", exclusive=True)] = False,
+    **options: Unpack[SimilarOptions],
+) -> None:
+    """Write each item's most similar items to a file."""
+    rows = distgrow.similar(run, out, **options)
+    print(f"Wrote {rows:,} similar items to {_shown(out)}.")
+
+
+def export(run: Run, **options: Unpack[ExportOptions]) -> None:
+    """Write the items' or the users' vectors as Parquet."""
+    rows = distgrow.export(run, **options)
+    if "items" in rows:
+        print(f"Wrote {rows['items']:,} item vectors to {_shown(options['items'])}.")
+    if "users" in rows:
+        print(f"Wrote {rows['users']:,} user vectors to {_shown(options['users'])}.")
+
+
+def serve(run: Run, **options: Unpack[ServeOptions]) -> None:
+    """Answer requests for recommendations over HTTP."""
+    distgrow.serve(run, **options)
+
+
+def report(
+    runs: Annotated[list[str], Flag("run folders", "RUN", many=True)],
+    *,
+    out: Annotated[str, Flag("ends in .html", "FILE")] = DEFAULT_REPORT,
+    **options: Unpack[RunOptions],
+) -> None:
+    """Write one HTML page about one or more runs."""
+    distgrow.report(runs, out, **options)
+    print(f"Wrote {_shown(out)}.")
+
+
+def tune(
+    log: Logs,
+    *,
+    out: OutFolder,
+    assignments: Assignments = None,
+    split: Split = None,
+    split_at: SplitAt = None,
+    keep_seen: KeepSeen = None,
+    **options: Unpack[TuneOptions],
+) -> None:
+    """Sweep settings, or resume a sweep."""
     from distgrow.reporting import console
 
-    found = api.plan(
-        args.data, _changes(args), **_options(args, "items", "events", "users", "workers", "config")
-    )
-    print(json.dumps(found)) if args.json else console.print_plan(found)
+    changes = _settings(assignments, split=split, split_at=split_at, keep_seen=keep_seen)
+    console.print_sweep(distgrow.tune(log, out, changes, **options))
+    best = without_secrets(out).rstrip("/") + "/best"
+    print(f"Next: distgrow recommend {_shown(best)} --all --out recommendations.parquet")
 
 
-def settings(args: argparse.Namespace) -> None:
+def plan(
+    data: Annotated[str | None, Flag("prepared data, in place of the numbers", "DATA")] = None,
+    *,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+    **options: Unpack[PlanOptions],
+) -> None:
+    """Tell each worker's memory and traffic, before anything runs."""
+    from distgrow.reporting import console
+
+    estimate = distgrow.plan(data, _settings(assignments), **options)
+    if as_json:
+        print(json.dumps(estimate))
+    else:
+        console.print_plan(estimate)
+
+
+def settings() -> None:
+    """List every setting, with its default."""
     from distgrow.config import reference
 
     print(reference())
 
 
-def rerank_train(args: argparse.Namespace) -> None:
-    from distgrow import api
+def rerank_train(
+    lists: Lists, *, out: OutFolder, assignments: Assignments = None, **options: Unpack[TrainRerankerOptions]
+) -> None:
+    """Train a reranker on logged lists."""
+    state = distgrow.fit_reranker(lists, out, _settings(assignments), **options)
+    _print_training(state, "lists", ["ndcg@3"])
+
     from distgrow.rerank.ordering import beats_start
 
-    options = _options(args, "from_run", "unfinished", "config", "workers", "address", *_LISTS)
-    state = api.fit_reranker(args.lists, args.out, _changes(args), **options)
-    _print_training(state, "lists", {"ndcg@3"})
     start = f"the starting order on validation data, whose NDCG@3 is {state['best']['start_ndcg@3']:.4f}"
-    print(
-        f"It beats {start}."
-        if beats_start(state["best"])
-        else f"It does not beat {start}, so `apply` keeps that order."
-    )
-    print(f"Next: distgrow rerank evaluate {_shown(args.out)} TEST-LISTS")
+    if beats_start(state["best"]):
+        print(f"It beats {start}.")
+    else:
+        print(f"It does not beat {start}, so `apply` keeps that order.")
+    print(f"Next: distgrow rerank evaluate {_shown(out)} TEST-LISTS")
 
 
-def rerank_tune(args: argparse.Namespace) -> None:
-    from distgrow import api
+def rerank_tune(
+    lists: Lists, *, out: OutFolder, assignments: Assignments = None, **options: Unpack[TuneRerankerOptions]
+) -> None:
+    """Sweep a reranker's settings."""
     from distgrow.reporting import console
 
-    options = _options(
-        args, "test", "from_run", "unfinished", "config", "workers", "address", *_SWEEP, *_LISTS
-    )
-    console.print_sweep(api.tune_reranker(args.lists, args.out, _changes(args), **options))
+    console.print_sweep(distgrow.tune_reranker(lists, out, _settings(assignments), **options))
 
 
-def rerank_evaluate(args: argparse.Namespace) -> None:
-    from distgrow import api
+def rerank_evaluate(
+    run: Run, lists: Lists, *, as_json: AsJson = False, **options: Unpack[UseRerankerOptions]
+) -> None:
+    """Score a reranker's order of lists against their starting order."""
     from distgrow.reporting import console
 
-    found = api.inference.load_reranker(args.run, args.unfinished).evaluate(
-        args.lists, **_options(args, *_LISTS)
-    )
-    print(json.dumps(found)) if args.json else console.print_list_report(found)
+    result = distgrow.evaluate_reranker(run, lists, **options)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        console.print_list_report(result)
 
 
-def rerank_apply(args: argparse.Namespace) -> None:
-    from distgrow import api
-    from distgrow.storage.table_writer import check_name, write
+def rerank_apply(run: Run, lists: Lists, *, out: OutFile, **options: Unpack[UseRerankerOptions]) -> None:
+    """Write lists in a reranker's order."""
+    rows = distgrow.apply_reranker(run, lists, out, **options)
+    print(f"Wrote {rows:,} rows to {_shown(out)}.")
 
-    out = api.outputs.checked(args.out, [args.lists, args.history])
-    check_name(out)
-    table = api.inference.load_reranker(args.run, args.unfinished).apply(
-        args.lists, **_options(args, *_LISTS)
-    )
-    print(f"Wrote {write(iter([table]), out):,} rows to {out}.")
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "prepare": prepare,
+    "train": train,
+    "evaluate": evaluate,
+    "recommend": recommend,
+    "similar": similar,
+    "export": export,
+    "serve": serve,
+    "report": report,
+    "tune": tune,
+    "plan": plan,
+    "settings": settings,
+}
+RERANK_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": rerank_train,
+    "tune": rerank_tune,
+    "evaluate": rerank_evaluate,
+    "apply": rerank_apply,
+}
+
+
+def _settings(assignments: list[str] | None, **data_flags: str | bool | None) -> dict[str, object]:
+    """The settings of each `--set KEY=VALUE`, and of the flags that stand for one in the group `data`."""
+    changes: dict[str, object] = {}
+    for name, value in data_flags.items():
+        if value is not None:
+            changes[f"data.{name}"] = value
+    for assignment in assignments or []:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        changes[key.strip()] = text
+    return changes
+
+
+def _shown(name: object) -> str:
+    """A path or URI as the next command would take it, without the credentials that a URI may hold."""
+    return shlex.quote(without_secrets(str(name)))
+
+
+def _print_training(state: "TrainResult", unit: str, metrics: list[str]) -> None:
+    early = ", stopped early" if state["step"] < state["planned"] else ""
+    rate = state["targets"] / state["seconds"]
+    print(f"Trained {state['step']:,} steps in {state['seconds']:,.1f} s ({rate:,.0f} {unit}/s){early}.")
+    if state["best"]:
+        figures = ", ".join(f"{name.upper()} {state['best'][name]:.4f}" for name in metrics)
+        print(f"Best validation, at step {state['best_step']:,}: {figures}.")

@@ -3,8 +3,8 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +15,15 @@ from distgrow.data.columns import Precedent, Wanted
 from distgrow.data.numeric import numbers
 from distgrow.data.sources import Log, Source
 from distgrow.errors import UserError
+from distgrow.options.keywords import check_keywords
+from distgrow.options.reading import ReadOptions
 
-Column = str | int | None  # a name, or a position from 1
 # Why a row is to be filtered out, in its column `reason`; 0 keeps it.
 LOW_RATING = 1
 OTHER_TYPE = 2
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _LONGEST_SEPARATOR = 4  # bytes
-_NOTED_TYPES = 20
+_NOTED_TYPES = 20  # how many of a log's event types a message may list
 
 
 @dataclass(frozen=True)
@@ -36,49 +37,60 @@ class Filters:
     min_item_events: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class ReadRequest:
-    """An option that is None follows the `precedent` and the `inherited` filters."""
+    """A log with its `ReadOptions`, each of which is also an attribute, such as `request.separator`.
+
+    An option that is None follows the `precedent` and the `inherited` filters of an earlier log.
+    """
 
     log: Log
-    valid: Log = None  # its events follow each user's others, and those of `test` follow them
-    test: Log = None
-    user_column: Column = None
-    item_column: Column = None
-    time_column: Column = None
-    time_format: str | None = None
-    separator: str | None = None
-    rating_column: Column = None
-    min_rating: float | None = None
-    event_column: Column = None
-    event_types: str | Sequence[str] | None = None
-    drop_repeats: bool | None = None
-    min_user_events: int | None = None
-    min_item_events: int | None = None
-    item_vectors: Log = None
-    vector_column: Column = None
-    precedent: Precedent = field(default_factory=Precedent)
-    inherited: Filters = Filters()
+    options: ReadOptions
+    precedent: Precedent
+    inherited: Filters
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        log: Log,
+        options: ReadOptions | None = None,
+        precedent: Precedent | None = None,
+        inherited: Filters | None = None,
+        **keywords: Unpack[ReadOptions],
+    ) -> None:
+        """`keywords` override `options`, so that `dataclasses.replace` can change a single one."""
+        check_keywords("ReadRequest", keywords, ReadOptions.__annotations__)
+        self.log = log
+        self.options = keywords if options is None else options | keywords
+        self.precedent = precedent or Precedent()
+        self.inherited = inherited or Filters()
         if (self.valid is None) != (self.test is None):
             raise UserError("Give --valid and --test together.")
         if self.vector_column is not None and self.item_vectors is None:
             raise UserError("--vector-column goes with --item-vectors.")
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ReadOptions.__annotations__:
+            raise AttributeError(f"ReadRequest has no attribute {name!r}")
+        return self.options.get(name)
+
     @property
     def filters(self) -> Filters:
-        given: dict[str, Any] = {name: getattr(self, name) for name in vars(self.inherited)}
-        given = {name: value for name, value in given.items() if value is not None}
+        """The inherited filters, overridden by those that are given."""
+        given = {}
+        for declared in fields(Filters):
+            value = getattr(self, declared.name)
+            if value is not None:
+                given[declared.name] = value
         if self.event_types is not None:
-            names = self.event_types.split(",") if isinstance(self.event_types, str) else self.event_types
-            given["event_types"] = [name for name in (str(each).strip().lower() for each in names) if name]
+            given["event_types"] = _type_names(self.event_types)
         if self.min_rating is not None:
+            # Minus infinity lifts an inherited filter.
             given["min_rating"] = None if self.min_rating == -math.inf else float(self.min_rating)
         return replace(self.inherited, **given)
 
     @property
     def wanted(self) -> Wanted:
+        """The columns that the reader is to find."""
         filters = self.filters
         given = {"user": self.user_column, "item": self.item_column, "time": self.time_column}
         if filters.min_rating is not None:
@@ -86,15 +98,17 @@ class ReadRequest:
         elif self.rating_column is not None:
             raise UserError("--rating-column goes with --min-rating.")
         # Types are read even without a filter, since a view and a purchase at one time are two events.
-        optional = self.event_column is None and not filters.event_types
-        given["event"] = columns.IF_THERE if optional else self.event_column
+        types_are_optional = self.event_column is None and not filters.event_types
+        given["event"] = columns.IF_THERE if types_are_optional else self.event_column
         roles = {role: None if column is None else str(column) for role, column in given.items()}
         return Wanted(roles, checked_separator(self.separator), self.time_format, self.precedent)
 
     @property
     def logs(self) -> dict[int | None, Log]:
-        """By their part of a given split."""
-        return {None: self.log} if self.valid is None else dict(enumerate([self.log, self.valid, self.test]))
+        """The logs by their part of a given split: training, validation and test. A lone log has no part."""
+        if self.valid is None:
+            return {None: self.log}
+        return {0: self.log, 1: self.valid, 2: self.test}
 
     def listed_ids(self, source: Log, role: str) -> pa.Array:
         """The distinct ids in a table's `role` column, or in its only column, which needs no header."""
@@ -103,19 +117,22 @@ class ReadRequest:
         return ids.listed(table[role], role)
 
     def chunks(self, source: Source, part: int | None) -> Iterator[reader.Chunk]:
-        """With raw ids, each way to read the time, and the marks `part`, `reason` and `type`."""
+        """A source's events, with raw ids and a column for each way to read the time.
+
+        Where they apply, the columns `part`, `reason` and `type` follow.
+        """
         for chunk in reader.chunks(source, self.wanted):
             table = chunk.table
             _refuse_history_lists(chunk.notes, source)
-            found = {role: table[role] for role in ("user", "item")}
+            events = {"user": table["user"], "item": table["item"]}
             if "time" in table.column_names:
-                found |= self._times(table)
+                events |= self._time_columns(table)
             if part is not None:
-                found["part"] = np.full(len(table), part, np.int8)
-            found |= self._marks(table, chunk.notes)
-            yield reader.Chunk(pa.table(found), chunk.notes)
+                events["part"] = np.full(len(table), part, np.int8)
+            events |= self._filter_columns(table, chunk.notes)
+            yield reader.Chunk(pa.table(events), chunk.notes)
 
-    def _times(self, table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    def _time_columns(self, table: pa.Table) -> dict[str, pa.ChunkedArray]:
         if pa.types.is_time(table["time"].type) and self.time_column is None:
             raise UserError(
                 "The time column holds times of day. Name its date column too, "
@@ -123,26 +140,37 @@ class ReadRequest:
             )
         return times.of_table(table, self.time_format, self.precedent.time_format)
 
-    def _marks(self, table: pa.Table, notes: reader.Notes) -> dict[str, np.ndarray]:
+    def _filter_columns(self, table: pa.Table, notes: reader.Notes) -> dict[str, np.ndarray]:
+        """`reason`, if a filter needs it, and `type`, which is a hash of the event type's name."""
         filters = self.filters
-        marks = {}
+        result = {}
         reason = np.zeros(len(table), np.int8)
-        if filters.min_rating is not None:
-            reason[~(numbers(table["rating"], "rating") >= filters.min_rating)] = LOW_RATING
         if filters.min_rating is not None or filters.event_types:
-            marks["reason"] = reason
+            result["reason"] = reason
+        if filters.min_rating is not None:
+            high_enough = numbers(table["rating"], "rating") >= filters.min_rating  # false for a blank
+            reason[~high_enough] = LOW_RATING
         if "event" in table.column_names:
             codes, names = _event_types(table["event"])
             notes.types = names[:_NOTED_TYPES] + [name for name in filters.event_types if name in names]
+            # The last entry of each lookup table is for the code −1, a blank.
             if filters.event_types:
-                kept = np.array([name in filters.event_types for name in names] + [False])
-                reason[~kept[codes]] = OTHER_TYPE
-            marks["type"] = np.array([zlib.crc32(name.encode()) for name in names] + [0], np.uint32)[codes]
-        return marks
+                is_kept = np.array([name in filters.event_types for name in names] + [False])
+                reason[~is_kept[codes]] = OTHER_TYPE
+            hashes = np.array([zlib.crc32(name.encode()) for name in names] + [0], np.uint32)
+            result["type"] = hashes[codes]
+        return result
+
+
+def _type_names(given: str | Sequence[str]) -> list[str]:
+    """`"View, buy"` and `["view", "buy"]` are the same."""
+    parts = given.split(",") if isinstance(given, str) else given
+    names = [str(part).strip().lower() for part in parts]
+    return [name for name in names if name]
 
 
 def _event_types(column: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
-    """Each row's place among the types' names in lower case, or −1."""
+    """A code for each row, or −1 for a blank, and each code's name in lower case."""
     codes, values = ids.distinct(column)
     if not (pa.types.is_binary(values.type) or values.type == ids.UNTYPED):
         values = pc.cast(values, ids.TEXT).cast(ids.UNTYPED)
@@ -161,10 +189,12 @@ def _refuse_history_lists(notes: reader.Notes, source: Source) -> None:
 
 
 def checked_separator(text: str | None) -> str | None:
+    """The separator that a user's `--separator` stands for."""
     if text is None:
         return None
     separator = _SEPARATOR_NAMES.get(text, text)
-    if not 0 < len(separator.encode()) <= _LONGEST_SEPARATOR or set(separator) & set('"\r\n'):
+    has_usable_length = 0 < len(separator.encode()) <= _LONGEST_SEPARATOR
+    if not has_usable_length or any(character in separator for character in '"\r\n'):
         raise UserError(
             f"--separator takes up to {_LONGEST_SEPARATOR} bytes, `tab` or `space`, not {text!r}."
         )

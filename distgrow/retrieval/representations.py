@@ -1,4 +1,4 @@
-"""Items' and users' vectors, and each item's nearest, a stretch at a time."""
+"""Items' and users' vectors, and each item's nearest neighbours, a chunk at a time."""
 
 from collections.abc import Iterator
 
@@ -11,35 +11,52 @@ from distgrow.data.arrays import chunk_slices
 from distgrow.data.histories import Histories
 from distgrow.model.retrieval_model import RetrievalModel
 
-_ASKED, _COMPARED = 2048, 16384  # items on each side of a product
+_VECTORS_PER_CHUNK = 16384
+_QUERIES_PER_CHUNK = 2048  # items that are compared with a chunk of vectors in one product
 
 
 @torch.inference_mode()
 def of_items(network: RetrievalModel) -> Iterator[tuple[slice, Tensor]]:
-    for some in chunk_slices(len(network.tree.row), _COMPARED):
-        yield some, network.embed(np.arange(some.start, some.stop))
+    """Each chunk of the catalog, with its vectors [items, dim]."""
+    for chunk in chunk_slices(len(network.tree.row), _VECTORS_PER_CHUNK):
+        yield chunk, network.embed(np.arange(chunk.start, chunk.stop))
 
 
 @torch.inference_mode()
 def of_users(network: RetrievalModel, histories: Histories) -> Iterator[tuple[slice, Tensor]]:
-    for some in chunk_slices(len(histories), _COMPARED):
-        yield some, network.encode(histories[some])
+    """Each chunk of the histories, with its vectors [users, dim]."""
+    for chunk in chunk_slices(len(histories), _VECTORS_PER_CHUNK):
+        yield chunk, network.encode(histories[chunk])
 
 
 @torch.inference_mode()
 def nearest(
     network: RetrievalModel, items: np.ndarray, k: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Some of the items, the k others with the largest cosines, or −1, and those cosines. It is exact."""
-    for asked in (items[some] for some in chunk_slices(len(items), _ASKED)):
-        queries = F.normalize(network.embed(asked))
-        scores, found = torch.full((len(asked), k), -torch.inf), torch.full((len(asked), k), -1)
-        for some, vectors in of_items(network):
-            cosines = queries @ F.normalize(vectors).T
-            own = np.flatnonzero((asked >= some.start) & (asked < some.stop))
-            cosines[own, asked[own] - some.start] = -torch.inf
-            rows = torch.nonzero(cosines.amax(1) > scores[:, -1])[:, 0]  # later stretches seldom have better
-            best, columns = cosines[rows].topk(min(k, len(vectors)))
-            scores[rows], order = torch.cat([scores[rows], best], 1).topk(k)
-            found[rows] = torch.cat([found[rows], columns + some.start], 1).gather(1, order)
-        yield asked, found.masked_fill_(scores == -torch.inf, -1).numpy(), scores.numpy()
+    """Each chunk of `items`, with its nearest other items [items, k] and their cosines. The search is exact.
+
+    Where the catalog has fewer than k other items, −1 pads the neighbours.
+    """
+    for chunk in chunk_slices(len(items), _QUERIES_PER_CHUNK):
+        neighbours, cosines = _search_catalog(network, items[chunk], k)
+        yield items[chunk], neighbours.numpy(), cosines.numpy()
+
+
+def _search_catalog(network: RetrievalModel, items: np.ndarray, k: int) -> tuple[Tensor, Tensor]:
+    queries = F.normalize(network.embed(items))
+    best_items = torch.full((len(items), k), -1)
+    best_cosines = torch.full((len(items), k), -torch.inf)
+    for chunk, vectors in of_items(network):
+        cosines = queries @ F.normalize(vectors).T  # [items, chunk]
+        in_chunk = np.flatnonzero((items >= chunk.start) & (items < chunk.stop))
+        cosines[in_chunk, items[in_chunk] - chunk.start] = -torch.inf  # no item is its own neighbour
+
+        # After the first few chunks most lists do not change, and top-k costs more than this test.
+        improved = torch.nonzero(cosines.amax(1) > best_cosines[:, -1])[:, 0]
+        new_cosines, columns = cosines[improved].topk(min(k, len(vectors)))
+        merged_cosines = torch.cat([best_cosines[improved], new_cosines], dim=1)
+        merged_items = torch.cat([best_items[improved], columns + chunk.start], dim=1)
+        best_cosines[improved], order = merged_cosines.topk(k)
+        best_items[improved] = merged_items.gather(1, order)
+    best_items[best_cosines == -torch.inf] = -1
+    return best_items, best_cosines

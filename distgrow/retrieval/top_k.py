@@ -12,19 +12,27 @@ from distgrow.model.retrieval_model import RetrievalModel
 if TYPE_CHECKING:
     from distgrow.rescoring.rescored import RescoredModel
 
-_USERS, _EVENTS, _RESULTS = 4096, 1 << 23, 1 << 21  # the most that a chunk holds of each
+# About the most that a chunk holds.
+_CHUNK_USERS = 4096
+_CHUNK_EVENTS = 1 << 23
+_CHUNK_RESULTS = 1 << 21
 
 
 def chunks(histories: Histories, k: int) -> Iterator[slice]:
-    cost = np.cumsum(np.maximum(histories.lengths / _EVENTS, max(1 / _USERS, k / _RESULTS)))
-    first = 0
-    while first < len(histories):
-        last = int(np.searchsorted(cost, cost[first] + 1))
-        yield slice(first, last)
-        first = last
+    """Consecutive histories that can be ranked at once."""
+    # Each history fills a share of a chunk, by whichever of the three limits it comes nearest to.
+    least_share = max(1 / _CHUNK_USERS, k / _CHUNK_RESULTS)
+    filled = np.cumsum(np.maximum(histories.lengths / _CHUNK_EVENTS, least_share))
+    start = 0
+    while start < len(histories):
+        stop = int(np.searchsorted(filled, filled[start] + 1))
+        yield slice(start, stop)
+        start = stop
 
 
 class TopK:
+    """A model's top-k search among a fixed set of candidates, with popular items for empty histories."""
+
     def __init__(
         self,
         model: "RetrievalModel | RescoredModel",
@@ -32,33 +40,44 @@ class TopK:
         excluded: np.ndarray | None = None,
         popularity: Callable[[], np.ndarray] | None = None,
     ) -> None:
-        """With `items`, only those are ever ranked. `popularity` gives each item a count above zero."""
-        tree = model.tree
-        self._model, self._allowed = model, tree.reaching(items)
+        """The candidates are `items`, or else the whole catalog, without the `excluded`.
+
+        `popularity` gives each item a count above zero. By default that comes from the training events.
+        """
+        self._model = model
+        self._popularity = popularity
+        self._allowed = model.tree.reaching(items)  # [rows of the table]
         if excluded is not None:
             self._allowed = self._allowed.copy()
-            self._allowed[tree.row[excluded]] = False
-        self._popularity = popularity or (lambda: tree.count[tree.row] + 1)
-        self._popular = np.empty(0, np.int64), np.empty(0)
-
-    def popular(self, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Items and the logs of their shares."""
-        if len(self._popular[0]) < k:
-            counts, allowed = self._popularity(), self._allowed[self._model.tree.row]
-            items = largest(counts * allowed, k)
-            items = items[allowed[items]]
-            self._popular = items, np.log(counts[items] / counts.sum(dtype=np.float64))
-        return self._popular[0][:k], self._popular[1][:k]
+            self._allowed[model.tree.row[excluded]] = False
+        # The longest popular list so far.
+        self._popular = (np.empty(0, np.int64), np.empty(0))
 
     def rank(self, histories: Histories, k: int, drop_seen: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Items and log probabilities [histories, k]. An empty history gets the most popular items."""
-        known = histories.lengths > 0
-        items, scores = np.full((len(histories), k), -1), np.full((len(histories), k), -np.inf, np.float32)
-        if not known.all():
-            popular, shares = self.popular(k)
-            items[:, : len(popular)], scores[:, : len(popular)] = popular, shares
-        if len(users := np.flatnonzero(known)):
+        """Items and their log probabilities, [histories, k]. −1 pads a list whose candidates ran out."""
+        items = np.full((len(histories), k), -1)
+        scores = np.full((len(histories), k), -np.inf, np.float32)
+        users = np.flatnonzero(histories.lengths > 0)
+        if len(users) < len(histories):
+            popular_items, log_shares = self._most_popular(k)
+            items[:, : len(popular_items)] = popular_items
+            scores[:, : len(popular_items)] = log_shares
+        if len(users) > 0:
             # Users whose last items are neighbours read the same rows, while those are in cache.
-            users = users[np.argsort(self._model.tree.row[histories.item[histories.stop[users] - 1]])]
+            last_items = histories.item[histories.stop[users] - 1]
+            users = users[np.argsort(self._model.tree.row[last_items])]
             items[users], scores[users] = self._model.top_k(histories[users], k, drop_seen, self._allowed)
         return items, scores
+
+    def _most_popular(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Up to k candidates, and the logs of their shares of all events."""
+        items, log_shares = self._popular
+        if len(items) < k:
+            tree = self._model.tree
+            counts = tree.count[tree.row] + 1 if self._popularity is None else self._popularity()
+            allowed = self._allowed[tree.row]  # [items]
+            items = largest(np.where(allowed, counts, 0), k)
+            items = items[allowed[items]]
+            log_shares = np.log(counts[items] / counts.sum(dtype=np.float64))
+            self._popular = (items, log_shares)
+        return items[:k], log_shares[:k]

@@ -4,52 +4,79 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
-from distgrow.serving.requests import RecommendRequest
+from distgrow.serving.requests import Answer, RecommendRequest
 
-MOST_BATCH = 1024  # in `RecommendRequest.cost`
+MOST_BATCH_COST = 1024  # see `RecommendRequest.cost`
 
 
 class Overloaded(Exception):
-    pass
+    """The queue is full."""
+
+
+class _Waiting(NamedTuple):
+    """A request in the queue."""
+
+    request: RecommendRequest
+    answer: asyncio.Future[Answer]
 
 
 class Batcher:
-    """A batch is whatever came while the last one ran, so a lone request never waits."""
+    """A queue before the model, which runs on one thread of its own.
 
-    def __init__(self, answer: Callable[[list[RecommendRequest]], list[Any]], most_waiting: int) -> None:
-        self._answer, self._most, self._thread = answer, most_waiting, ThreadPoolExecutor(1)
-        self._queue: deque[tuple[RecommendRequest, asyncio.Future[Any]]] = deque()
-        self._working: asyncio.Task[None] | None = None
-        self.waiting = 0  # in `RecommendRequest.cost`
+    A batch is whatever came while the last one ran, so a lone request never waits.
+    """
 
-    async def __call__(self, ask: RecommendRequest) -> Any:
-        if self.waiting and self.waiting + ask.cost > self._most:
+    def __init__(self, handle: Callable[[list[RecommendRequest]], list[Answer]], most_waiting: int) -> None:
+        self._handle = handle
+        self._most_waiting = most_waiting
+        self._model_thread = ThreadPoolExecutor(1)
+        self._queue: deque[_Waiting] = deque()
+        self._draining: asyncio.Task[None] | None = None
+        self.waiting = 0  # the cost of the requests in the queue
+
+    async def __call__(self, request: RecommendRequest) -> Answer:
+        cost = request.cost
+        # An empty queue takes any request, however large.
+        if self.waiting > 0 and self.waiting + cost > self._most_waiting:
             raise Overloaded
-        future = asyncio.get_running_loop().create_future()
-        self._queue.append((ask, future))
-        self.waiting += ask.cost
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work())
-        return await future
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._queue.append(_Waiting(request, answer))
+        self.waiting += cost
+        if self._draining is None or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        return await answer
 
-    async def _work(self) -> None:
+    async def _drain(self) -> None:
+        loop = asyncio.get_running_loop()
         while self._queue:
-            batch, cost = [], 0
-            while self._queue and cost < MOST_BATCH:
-                batch.append(self._queue.popleft())
-                cost += batch[-1][0].cost
-            self.waiting -= cost
-            asks = [ask for ask, _ in batch]
-            answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._apart, asks)
-            for (_, future), answer in zip(batch, answers, strict=True):
-                if not future.done():  # its client may have left
-                    (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
+            batch = self._take_batch()
+            requests = [waiting.request for waiting in batch]
+            outcomes = await loop.run_in_executor(self._model_thread, self._outcomes, requests)
+            for waiting, outcome in zip(batch, outcomes, strict=True):
+                if waiting.answer.done():  # its client has left
+                    continue
+                if isinstance(outcome, Exception):
+                    waiting.answer.set_exception(outcome)
+                else:
+                    waiting.answer.set_result(outcome)
 
-    def _apart(self, asks: list[RecommendRequest]) -> list[Any]:
-        """A request that fails takes no other with it."""
+    def _take_batch(self) -> list[_Waiting]:
+        batch = []
+        cost = 0
+        while self._queue and cost < MOST_BATCH_COST:
+            waiting = self._queue.popleft()
+            batch.append(waiting)
+            cost += waiting.request.cost
+        self.waiting -= cost
+        return batch
+
+    def _outcomes(self, requests: list[RecommendRequest]) -> list[Answer | Exception]:
+        """A batch that fails is tried again one by one, so that a request takes no other down with it."""
         try:
-            return self._answer(asks)
+            return list(self._handle(requests))
         except Exception as error:
-            return [error] if len(asks) == 1 else [self._apart([ask])[0] for ask in asks]
+            if len(requests) == 1:
+                return [error]
+            return [self._outcomes([request])[0] for request in requests]

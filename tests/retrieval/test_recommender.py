@@ -1,3 +1,5 @@
+"""The lists of a loaded recommender."""
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,23 +43,39 @@ def test_a_users_list_is_the_same_however_it_is_asked_for(model, shop):
 def test_candidates_are_limited_before_the_list_is_cut(model):
     everything = model.recommend([3], k=1000, keep_seen=True)["item_id"].to_pylist()
     assert sorted(everything) == list(range(300))
-    assert (
-        model.recommend([3], items=[*everything[-3:], 9999], keep_seen=True)["item_id"].to_pylist()
-        == everything[-3:]
-    )
+    worst = everything[-3:]
+    limited = model.recommend([3], items=[*worst, 9999], keep_seen=True)
+    assert limited["item_id"].to_pylist() == worst
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"users": []}, "No user ids"),
+        ({"items": []}, "No item ids"),
+        ({"items": [9999]}, "None of the given items"),
+        ({"users": [1], "history": pa.table({"user": [1], "item": [5]})}, "not both"),
+        ({"k": 0}, "at least 1"),
+    ],
+)
+def test_a_request_that_cannot_be_meant_is_refused(model, arguments, message):
+    with pytest.raises(distgrow.UserError, match=message):
+        model.recommend(**arguments)
 
 
 def test_users_with_no_known_event_get_popular_items_and_a_warning(model, shop, caplog):
     favourite = np.bincount(pq.read_table(shop)["item_id"]).argmax()
     for table in (model.recommend([-5]), model.recommend(history=pa.table({"user": [1], "item": ["new"]}))):
-        assert len(table) == 10 and table["item_id"][0].as_py() == favourite
+        assert len(table) == 10
+        assert table["item_id"][0].as_py() == favourite
     assert caplog.text.count("1 of 1 users have no known event") == 2
 
 
-@pytest.mark.parametrize(("repeats", "kept"), [(True, True), (False, False)])
-def test_seen_items_are_recommended_only_where_the_log_repeats_them(tmp_path, repeats, kept):
+@pytest.mark.parametrize("repeats", [True, False])
+def test_seen_items_are_recommended_only_where_the_log_repeats_them(tmp_path, repeats):
     log = shop_log(300, 100).to_pandas()
-    log = log if repeats else log.drop_duplicates(["user_id", "item_id"])
+    if not repeats:
+        log = log.drop_duplicates(["user_id", "item_id"])
     model = distgrow.train(log, tmp_path / "run", {"train.max_steps": 10})
-    assert bool(pairs(model.recommend()) & pairs(pa.table(log))) == kept
-    assert distgrow.evaluate(tmp_path / "run")["keep_seen"] == kept
+    assert bool(pairs(model.recommend()) & pairs(pa.table(log))) == repeats
+    assert distgrow.evaluate(tmp_path / "run")["keep_seen"] == repeats

@@ -24,62 +24,74 @@ def port_of(process):
     return int(re.search(r"127\.0\.0\.1:(\d+)", process.stderr.readline())[1])
 
 
+class Client:
+    """Sends one request on a connection of its own, and returns the status and the content."""
+
+    def __init__(self, process):
+        self.pid = process.pid
+        self.port = port_of(process)
+
+    def __call__(self, body=None, path="/recommend", **headers):
+        method = "GET" if body is None else "POST"
+        if isinstance(body, dict):
+            body = json.dumps(body)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        content = response.read().decode()
+        if "json" in response.headers["Content-Type"]:
+            return response.status, json.loads(content)
+        return response.status, content
+
+
 @pytest.fixture(scope="module")
 def server(trained):
     with serving(trained) as process:
-        port = port_of(process)
-
-        def ask(body=None, path="/recommend", **headers):
-            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-            connection.request(
-                "GET" if body is None else "POST",
-                path,
-                body if isinstance(body, str | None) else json.dumps(body),
-                headers,
-            )
-            response = connection.getresponse()
-            content = response.read().decode()
-            return response.status, json.loads(content) if "json" in response.headers[
-                "Content-Type"
-            ] else content
-
-        ask.pid = process.pid
-        yield ask
+        yield Client(process)
         process.terminate()
         assert "Traceback" not in process.communicate(timeout=30)[1]
 
 
+@pytest.fixture(scope="module")
+def model(trained):
+    return distgrow.load(trained)
+
+
 def test_it_listens_on_loopback_alone_and_under_no_foreign_name(server):
-    assert {
-        each.laddr.ip for each in psutil.Process(server.pid).net_connections() if each.status == "LISTEN"
-    } == {"127.0.0.1"}
-    assert (
-        server(path="/health")[1]["status"] == "ok" and server(path="/health", Host="shop.example")[0] == 400
-    )
+    connections = psutil.Process(server.pid).net_connections()
+    assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
+    assert server(path="/health")[1]["status"] == "ok"
+    assert server(path="/health", Host="shop.example")[0] == 400
 
 
-def test_requests_that_are_batched_together_get_their_own_lists(server, trained):
-    model = distgrow.load(trained)
-    asks = [
-        {"user": user, "k": 2 + user % 3, **({"exclude": list(range(0, 300, 2))} if user % 5 == 0 else {})}
-        for user in range(60)
-    ]
+def test_requests_that_are_batched_together_get_their_own_lists(server, model):
+    requests = [{"user": user, "k": 2 + user % 3} for user in range(60)]
+    for request in requests[::5]:
+        request["exclude"] = list(range(0, 300, 2))
     with ThreadPoolExecutor(20) as pool:
-        for ask, (status, found) in zip(asks, pool.map(server, asks), strict=True):
-            wanted = model.recommend([ask["user"]], ask["k"], exclude=ask.get("exclude"))
-            assert (status, found["items"]) == (200, wanted["item_id"].to_pylist())
-            assert found["scores"] == pytest.approx(wanted["score"].to_pylist(), abs=1e-3)
-    assert server(path="/recommend?user=1&k=3") == server({"user": 1, "k": 3})
-    assert [each["popular"] for each in server({"users": ["1", "nobody", 2**70]})[1]["lists"]] == [
-        False,
-        True,
-        True,
-    ]
-    brought = model.recommend(history=pa.table({"user": [0, 0], "item": [5, 7]}))["item_id"].to_pylist()
-    assert (
-        server({"history": [5, "gone", 7]})[1]["items"] == brought and server({"history": []})[1]["popular"]
-    )
+        for request, (status, answer) in zip(requests, pool.map(server, requests), strict=True):
+            wanted = model.recommend([request["user"]], request["k"], exclude=request.get("exclude"))
+            assert (status, answer["items"]) == (200, wanted["item_id"].to_pylist())
+            assert answer["scores"] == pytest.approx(wanted["score"].to_pylist(), abs=1e-3)
+
+
+def test_unknown_ids_are_passed_over(server, model):
+    lists = server({"users": ["1", "nobody", 2**70]})[1]["lists"]
+    assert [each["popular"] for each in lists] == [False, True, True]
+    wanted = model.recommend(history=pa.table({"user": [0, 0], "item": [5, 7]}))["item_id"].to_pylist()
+    assert server({"history": [5, "gone", 7]})[1]["items"] == wanted
+    assert server({"history": []})[1]["popular"]
     assert server({"user": 1, "items": []})[1]["items"] == []
+    assert server({"user": 1, "items": ["gone"]})[1]["items"] == []
+
+
+def test_a_user_who_is_named_twice_gets_two_lists(server):
+    first, _, again = server({"users": [1, 2, 1]})[1]["lists"]
+    assert first["items"] == again["items"]
+
+
+def test_a_query_gets_what_a_body_does(server):
+    assert server(path="/recommend?user=1&k=3") == server({"user": 1, "k": 3})
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,8 @@ def test_requests_that_are_batched_together_get_their_own_lists(server, trained)
 )
 def test_a_bad_request_is_told_why(server, body, status, message):
     found, content = server(body)
-    assert found == status and message in content["error"]
+    assert found == status
+    assert message in content["error"]
 
 
 @pytest.mark.parametrize(
@@ -110,11 +123,11 @@ def test_ids_that_a_query_joins_are_refused_and_not_passed_over(server, query):
 
 def test_a_query_repeats_a_name_for_a_list(server):
     first, second, *rest = server({"user": 1, "k": 4})[1]["items"]
-    assert (
-        server(path=f"/recommend?user=1&k=2&exclude={first}&exclude={second}&exclude=a,b")[1]["items"] == rest
-    )
+    query = f"user=1&k=2&exclude={first}&exclude={second}&exclude=a,b"
+    assert server(path=f"/recommend?{query}")[1]["items"] == rest
 
 
+@pytest.mark.slow
 def test_clients_that_stall_or_leave_hold_nothing_up(trained):
     start = b"POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
     with serving(trained) as process:
@@ -135,5 +148,6 @@ def test_clients_that_stall_or_leave_hold_nothing_up(trained):
 def test_overload_is_turned_away_and_counted(server):
     with ThreadPoolExecutor(12) as pool:
         statuses = [status for status, _ in pool.map(server, [{"users": list(range(1000))}] * 24)]
-    assert set(statuses) == {200, 503} and server({"user": 1})[0] == 200
+    assert set(statuses) == {200, 503}
+    assert server({"user": 1})[0] == 200
     assert f'distgrow_requests_total{{status="503"}} {statuses.count(503)}.0' in server(path="/metrics")[1]
