@@ -1,13 +1,18 @@
 """Tiny networks and batches, with awkward sizes."""
 
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from distgrow.config import Settings
 from distgrow.data.arrays import offsets_of
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.distributed.communicator import Communicator
+from distgrow.model.encoder import Encoder
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
 from distgrow.training.step import TrainStep
@@ -27,15 +32,25 @@ HEADS = {"consistent": {"model.head": "consistent"}} | {
 }
 HEADS["expected"] = {"model.head": "ratio"}
 _SMALL = {
-    "model": {"dim": 12, "layers": 2, "heads": 2, "history": 6, "dropout": 0.2},
-    "model.convolution": 2,
-    "model.cluster_input": 0.5,
-    "fading.offset": True,
-    "fading.kind": "hybrid",
-    "train.table_lr": 0.15,
-    "train.table_decay": 0.4,
-    "fading": {"item_share": 0.7, "steps": 4, "guidance": 2, "non_preference": 0.3, "sigma_max": 4},
-    "train": {"precision": "fp32"},
+    "model": {
+        "dim": 12,
+        "layers": 2,
+        "heads": 2,
+        "history": 6,
+        "dropout": 0.2,
+        "convolution": 2,
+        "cluster_input": 0.5,
+    },
+    "fading": {
+        "kind": "hybrid",
+        "offset": True,
+        "item_share": 0.7,
+        "steps": 4,
+        "guidance": 2,
+        "non_preference": 0.3,
+        "sigma_max": 4,
+    },
+    "train": {"precision": "fp32", "table_lr": 0.15, "table_decay": 0.4},
 }
 
 
@@ -49,33 +64,44 @@ def batches():
     return Batches(histories(), length=6, size=30, seed=0)
 
 
+def settings(changes):
+    return Settings().updated(_SMALL).updated(changes)
+
+
+def network(partition, changes, comm=None):
+    """With rows and μ far from their start, and the same whatever the number of workers."""
+    chosen = settings(changes)
+    tree = Tree.of(PARTITIONS[partition], np.arange(ITEMS) % 5, chosen.has_negative_rows)
+    built = RetrievalModel(chosen, tree, comm or Communicator())
+    table = built.table
+    rng = np.random.default_rng(2)
+    every_row = torch.from_numpy(rng.normal(0, 0.3, (len(tree.item), table.dim + 1))).float()
+    rows = every_row[table.row_start : table.row_end]
+    state = built.sharded_state()
+    state["weight"].copy_(rows[:, 1:])
+    if "fading" in state:
+        state["fading"].add_(rows[:, 0])
+    if isinstance(built.encoder, Encoder):
+        weight = built.encoder.conv_weight
+        weight.data.copy_(torch.from_numpy(rng.normal(0, 0.3, weight.shape)))
+    return built
+
+
+def weights(built):
+    """Copies of the dense weights and of this worker's shard."""
+    return {name: x.cpu().clone() for name, x in (built.sharded_state() | built.state_dict()).items()}
+
+
 def stepped(partition, changes, comm=None, steps=2):
     """The losses of some steps, and all weights after them."""
     built = network(partition, changes, comm)
     train_step = TrainStep(built, deepspeed=False)
     losses = [train_step.step(batches().batch(step), 1 / (1 + step)).item() for step in range(steps)]
-    return losses, {name: x.cpu() for name, x in (built.sharded_state() | built.state_dict()).items()}
-
-
-def network(partition, changes, comm=None):
-    """With rows and μ far from their start, and the same whatever the team."""
-    settings = Settings().updated(_SMALL).updated(changes)
-    negative = settings.has_negative_rows
-    tree = Tree.of(PARTITIONS[partition], np.arange(ITEMS) % 5, negative)
-    built = RetrievalModel(settings, tree, comm or Communicator())
-    table, rng = built.table, np.random.default_rng(2)
-    rows = torch.from_numpy(rng.normal(0, 0.3, (len(tree.item), table.dim + 1))).float()[
-        table.row_start : table.row_end
-    ]
-    built.sharded_state()["weight"].copy_(rows[:, 1:])
-    if "fading" in built.sharded_state():
-        built.sharded_state()["fading"].add_(rows[:, 0])
-    built.encoder.taps.data.copy_(torch.from_numpy(rng.normal(0, 0.3, built.encoder.taps.shape)))
-    return built
+    return losses, weights(built)
 
 
 def mixture(built, training=None):
-    """With a gate that is far from its start."""
+    """The network under a rescorer whose gate is far from its start."""
     from distgrow.rescoring.gate import Gate
     from distgrow.rescoring.rescored import RescoredModel
     from distgrow.rescoring.transitions import Transitions, counted
@@ -83,33 +109,51 @@ def mixture(built, training=None):
     gate = Gate()
     gate.out.data.copy_(torch.linspace(-0.5, 0.5, len(gate.out)))
     table = built.table
-    return RescoredModel(
-        built,
-        Transitions(
-            table, list(counted(table.tree, table.row_start, table.row_end, training or histories()))
-        ),
-        gate,
-    )
+    counts = list(counted(table.tree, table.row_start, table.row_end, training or histories()))
+    return RescoredModel(built, Transitions(table, counts), gate)
 
 
 def scoring(rng, sizes, count, dim, precision):
     """For groups of these sizes: queries' groups and skipped rows, then rows, biases, queries and scales."""
+
+    def normal(*shape):
+        return torch.from_numpy(rng.normal(size=shape)).float()
+
     group = rng.integers(0, len(sizes), count)
-    start, size = offsets_of(sizes)[group], sizes[group]
+    start = offsets_of(sizes)[group]
+    size = sizes[group]
     skip = np.where((size > 1) & (rng.random(count) < 0.5), start + rng.integers(0, size), -1)
-    shapes = (sizes.sum(), dim), (sizes.sum(),), (count, dim), (count,)
-    weight, bias, queries, scale = (torch.from_numpy(rng.normal(size=shape)).float() for shape in shapes)
-    return group, skip, weight, bias, (queries * 2 / dim**0.5).to(precision), scale
+    weight = normal(sizes.sum(), dim)
+    bias = normal(sizes.sum())
+    queries = (normal(count, dim) * 2 / dim**0.5).to(precision)
+    return group, skip, weight, bias, queries, normal(count)
 
 
-def table_gradients(built):
+def table_gradients(built, handle):
     """After a backward pass: this worker's part of the gradients of the table and of μ, at full size."""
-    rows, grad_hook = len(built.tree.item), None
-    weight, logits = torch.zeros(rows, built.table.dim), torch.zeros(rows)
-    if built.ratio:
-        summed, gradient, grad_hook = built.ratio.replacement.gradients()
+    table = built.table
+    grad_weight = torch.zeros(len(built.tree.item), table.dim)
+    grad_logits = torch.zeros(len(built.tree.item))
+    grad_hook = None
+    if handle.weighted_sums is not None:
+        rows, gradient, grad_hook = built.head.replacement.gradients(handle)
         if gradient is not None:
-            logits[summed + built.table.row_start] = gradient
-    for touched, gradient in built.table.gradients(grad_hook):
-        weight[touched + built.table.row_start] += gradient.cpu()
-    return weight, logits
+            grad_logits[rows + table.row_start] = gradient
+    for rows, gradient in table.gradients(handle, grad_hook):
+        grad_weight[rows + table.row_start] += gradient.cpu()
+    return grad_weight, grad_logits
+
+
+def thread_communicators(workers):
+    """Workers that are threads of this process, joined by gloo on the loopback interface."""
+    store = dist.HashStore()
+
+    def join(rank):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timedelta(seconds=120)
+        group = dist.ProcessGroupGloo(store, rank, workers, options)
+        return Communicator(rank=rank, world_size=workers, host_group=group)
+
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(join, range(workers)))

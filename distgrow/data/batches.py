@@ -1,84 +1,132 @@
 """Training batches with no padding.
 
-An epoch lays all users' (event, next event) pairs end to end in a shuffled order of users and cuts the
-line into rows of one length. So every event but a user's first is a target once an epoch, however long the
-history, and a row may hold several users. A batch is a function of the seed and the step alone.
+An epoch shuffles the users, lays all their (event, next event) pairs end to end, and cuts that sequence into
+rows of one length. So every event but a user's first is a target once an epoch, however long the history,
+and a row may hold several users. A batch is a function of the seed and the step alone.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from distgrow.data import noise
 from distgrow.data.arrays import containing, offsets_of
 from distgrow.data.histories import Histories
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A `Batch` lies on the host, and a `Batch[Tensor]` on a device.
+Array = TypeVar("Array", np.ndarray, "Tensor", default=np.ndarray)
+
+_COLUMNS = ("pairs", "segments", "weight", "keys")
+_FEATURE_PREFIX = "features."
+_RECENT_EVENTS = 10
+_RECENCY_POWER = 0.5
+
 
 @dataclass(frozen=True)
-class Batch:
-    """One worker's rows of a global batch. Arrays are [rows, length], on the host or on a device."""
+class Batch(Generic[Array]):
+    """One worker's rows of a global batch. Each position holds an input event and its target."""
 
-    pairs: Any  # [2, rows, length] each event's item, and the next, which is its target
-    user: Any  # attention stays within a run of equal values
-    weight: Any  # of each target in the loss; zero for the filler at an epoch's end
-    keys: Any  # of each target's random draws
-    targets: int  # real ones, over all workers
+    pairs: Array  # [2, rows, length] each event's item, and the next event's
+    segments: Array  # [rows, length]; a run of equal values in a row is one user's events
+    weight: Array  # [rows, length] of each target in the loss; zero for the filler at an epoch's end
+    keys: Array  # [rows, length] seeds of each target's random draws
+    targets: int  # how many are not filler, over all workers
     step: int
+    features: Mapping[str, Array] = field(default_factory=dict)  # each [rows, length, ...], of the inputs
 
     @property
-    def item(self) -> Any:
+    def item(self) -> Array:
         return self.pairs[0]
 
     @property
-    def target(self) -> Any:
+    def target(self) -> Array:
         return self.pairs[1]
 
+    def arrays(self) -> dict[str, Array]:
+        """Every column by name, the features among them."""
+        arrays = {name: getattr(self, name) for name in _COLUMNS}
+        for name, column in self.features.items():
+            arrays[_FEATURE_PREFIX + name] = column
+        return arrays
 
-RECENT, FADE = 10, 0.5
+    @staticmethod
+    def of_arrays(arrays: Mapping[str, Array], targets: int, step: int) -> Batch[Array]:
+        """The inverse of `arrays`."""
+        columns = {name: arrays[name] for name in _COLUMNS}
+        features = {
+            name.removeprefix(_FEATURE_PREFIX): column
+            for name, column in arrays.items()
+            if name.startswith(_FEATURE_PREFIX)
+        }
+        return Batch(**columns, targets=targets, step=step, features=features)
 
 
-def _recency(later: np.ndarray) -> np.ndarray:
-    """A target's weight, given how many of its user's come after it.
+def _recency_weight(later_events: np.ndarray) -> np.ndarray:
+    """A target's weight, given how many of its user's events come after it.
 
-    A model is asked what follows the end of a history, for light and heavy users alike.
+    A model is asked what follows the end of a history, for light and heavy users alike. So the old events
+    of heavy users count for less.
     """
-    return (1 + later / RECENT) ** -FADE
+    return (1 + later_events / _RECENT_EVENTS) ** -_RECENCY_POWER
 
 
 class Batches:
+    """The batch of every training step: about `size` targets over all workers, in rows of `length`."""
+
     def __init__(self, histories: Histories, length: int, size: int, seed: int) -> None:
-        self._histories, self._length, self._seed = histories, length, seed
-        pairs = histories.lengths - 1
-        pairs = pairs[pairs > 0]
-        self.targets = int(pairs.sum())
-        self._rows = -(-self.targets // length)
-        self.steps_per_epoch = -(-self._rows // max(1, size // length))
-        self._mean_weight = np.cumsum(_recency(np.arange(pairs.max())))[pairs - 1].sum() / self.targets
+        self._histories = histories
+        self._length = length
+        self._seed = seed
+        user_targets = histories.lengths - 1
+        user_targets = user_targets[user_targets > 0]
+        self.targets = int(user_targets.sum())  # of an epoch
+        self._rows = -(-self.targets // length)  # of an epoch
+        rows_per_step = max(1, size // length)
+        self.steps_per_epoch = -(-self._rows // rows_per_step)
+        summed_weights = np.cumsum(_recency_weight(np.arange(user_targets.max())))
+        self._mean_weight = summed_weights[user_targets - 1].sum() / self.targets
         self._epoch = -1
 
     def _shuffle(self, epoch: int) -> None:
         rng = np.random.default_rng([self._seed, epoch])
         lengths = self._histories.lengths
         self._users = rng.permutation(np.flatnonzero(lengths > 1).astype(np.uint32))
-        self._line = offsets_of(lengths[self._users] - 1)
+        self._first_pair = offsets_of(lengths[self._users] - 1)  # of each user, in the epoch's sequence
         self._row_order = rng.permutation(self._rows)
         self._epoch = epoch
 
     def batch(self, step: int, worker: int = 0, workers: int = 1) -> Batch:
-        epoch, number = divmod(step, self.steps_per_epoch)
+        """One worker's part of a step's batch. A worker for whom no row is left gets a row of filler."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._shuffle(epoch)
-        rows = self._row_order[number :: self.steps_per_epoch]
+        rows = self._row_order[step_in_epoch :: self.steps_per_epoch]
         targets = int(np.minimum(self._length, self.targets - rows * self._length).sum())
-        mine = rows[worker::workers] if worker < len(rows) else np.array([self._rows])
-        places = mine[:, None] * self._length + np.arange(self._length)
-        real = places < self.targets
+        own_rows = rows[worker::workers] if worker < len(rows) else np.array([self._rows])
+
+        pair = own_rows[:, None] * self._length + np.arange(self._length)
+        is_real = pair < self.targets
         # Filler repeats a real pair, so it touches no row of the table that the batch would not touch.
-        places = np.where(real, places, rows[0] * self._length)
-        user = containing(self._line, places)
-        users = self._histories[self._users[user]]
-        event = users.start + places - self._line[user]
-        keys = noise.mix(noise.mix(places, self._seed), step).view(np.int64)
-        weight = (real * _recency(users.stop - 2 - event) / self._mean_weight).astype(np.float32)
-        return Batch(users.item[np.stack([event, event + 1])], user, weight, keys, targets, step)
+        pair = np.where(is_real, pair, rows[0] * self._length)
+        segments = containing(self._first_pair, pair)
+        histories = self._histories[self._users[segments]]
+        event = histories.start + pair - self._first_pair[segments]
+
+        recency = _recency_weight(histories.stop - 2 - event)
+        return Batch(
+            pairs=histories.item[np.stack([event, event + 1])],
+            segments=segments,
+            weight=np.where(is_real, recency / self._mean_weight, 0).astype(np.float32),
+            keys=noise.mix(noise.mix(pair, self._seed), step).view(np.int64),
+            targets=targets,
+            step=step,
+            features=histories.features_at(event),
+        )

@@ -1,8 +1,9 @@
-"""Users' event sequences, as views of one flat array of items."""
+"""Users' event sequences, as views of flat arrays that hold all events."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,49 +12,86 @@ from distgrow.data.arrays import offsets_of, owners, ranges
 
 @dataclass(frozen=True)
 class Histories:
-    """History h is `item[start[h]:stop[h]]`, oldest event first."""
+    """Sequences of events. History h is the events `start[h]:stop[h]`, oldest first.
 
-    item: np.ndarray
-    start: np.ndarray
-    stop: np.ndarray
+    `item` and each named column of `features` hold a value for every event. Indexing copies none of them.
+    """
+
+    item: np.ndarray  # [events]
+    start: np.ndarray  # [histories]
+    stop: np.ndarray  # [histories]
+    features: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [events, ...]
+
+    def __post_init__(self) -> None:
+        for name, column in self.features.items():
+            if len(column) != len(self.item):
+                raise ValueError(f"Feature {name!r} has {len(column)} values for {len(self.item)} events.")
 
     @staticmethod
-    def packed(item: np.ndarray, lengths: np.ndarray) -> Histories:
+    def packed(
+        item: np.ndarray, lengths: np.ndarray, features: Mapping[str, np.ndarray] | None = None
+    ) -> Histories:
+        """Histories of these `lengths` that lie end to end."""
         offsets = offsets_of(lengths)
-        return Histories(item, offsets[:-1], offsets[1:])
+        return Histories(item, offsets[:-1], offsets[1:], features or {})
 
     def __len__(self) -> int:
         return len(self.start)
 
     def __getitem__(self, which: slice | np.ndarray) -> Histories:
-        return Histories(self.item, self.start[which], self.stop[which])
+        return Histories(self.item, self.start[which], self.stop[which], self.features)
 
     @property
     def lengths(self) -> np.ndarray:
         return self.stop - self.start
 
     def share(self, worker: int, workers: int) -> Histories:
-        """Consecutive histories, which hold about an equal part of the events."""
-        low, high = np.searchsorted(self.start, np.array([worker, worker + 1]) * len(self.item) / workers)
-        return self[low:high]
-
-    def keys(self, items: np.ndarray | None = None) -> np.ndarray:
-        """A number for each event, from its history's and its item, or what `items` has for that."""
-        events = self.events()
-        return owners(self.lengths).astype(np.int64) << 32 | (events if items is None else items[events])
+        """One worker's part: consecutive histories, with about as many events as each other part."""
+        event_bounds = np.array([worker, worker + 1]) * len(self.item) / workers
+        first, last = np.searchsorted(self.start, event_bounds)
+        return self[first:last]
 
     def events(self) -> np.ndarray:
         """The items of every history, one history after the other."""
         return self.item[ranges(self.start, self.lengths)]
 
+    def keys(self, items: np.ndarray | None = None) -> np.ndarray:
+        """For each of `events`, its history's number and its item in one integer: history << 32 | item.
+
+        With `items`, the low half is `items[item]`.
+        """
+        low_half = self.events() if items is None else items[self.events()]
+        history = owners(self.lengths).astype(np.int64)
+        return (history << 32) | low_half
+
+    def features_at(self, events: np.ndarray) -> dict[str, np.ndarray]:
+        """Each feature's values for these places in the flat arrays."""
+        return {name: column[events] for name, column in self.features.items()}
+
+    def latest_events(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where the last `most` events of non-empty histories lie, and which are real: [histories, length].
+
+        A shorter history is padded on the left with its first event.
+        """
+        length = min(most, self.lengths.max())
+        events = self.stop[:, None] + np.arange(-length, 0)
+        first_event = self.start[:, None]
+        return np.maximum(events, first_event), events >= first_event
+
     def latest(self, most: int) -> tuple[np.ndarray, np.ndarray]:
-        """The last events of non-empty histories, aligned right: items and which of them are real, [H, L]."""
-        places = self.stop[:, None] + np.arange(-min(most, self.lengths.max()), 0)
-        return self.item[np.maximum(places, self.start[:, None])], places >= self.start[:, None]
+        """As `latest_events`, with the events' items in place of where they lie."""
+        events, is_real = self.latest_events(most)
+        return self.item[events], is_real
 
     def repeat_rate(self) -> float:
-        """The share of events whose item its user had met before, without the user who repeats most."""
-        pairs = np.sort(self.keys())
-        repeats = np.bincount(pairs[1:][pairs[1:] == pairs[:-1]] >> 32, minlength=len(self))
-        others = np.arange(len(self)) != (repeats.argmax() if np.count_nonzero(self.lengths) > 2 else -1)
-        return float(repeats[others].sum() / max(self.lengths[others].sum(), 1))
+        """The share of events whose item occurred earlier in the same history.
+
+        Of more than two histories, the one with the most repeats is left out, since it may be a bot's.
+        """
+        keys = np.sort(self.keys())
+        repeated_keys = keys[1:][keys[1:] == keys[:-1]]
+        repeats = np.bincount(repeated_keys >> 32, minlength=len(self))
+        is_counted = np.ones(len(self), bool)
+        if np.count_nonzero(self.lengths) > 2:
+            is_counted[repeats.argmax()] = False
+        return float(repeats[is_counted].sum() / max(self.lengths[is_counted].sum(), 1))

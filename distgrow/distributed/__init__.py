@@ -1,1 +1,1 @@
-"""The communicator, and all-to-all dispatch and combine."""
+"""The communicator, all-to-all dispatch and combine, and sampling across workers."""

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 @dataclass
 class Meter:
+    """A running count of one worker's traffic."""
+
     sent: int = 0  # bytes
-    seconds: list[float] | None = None  # a list gets each collective's, waiting included
+    seconds: list[float] | None = None  # set it to a list to get each collective's time, waiting included
 
     @contextmanager
     def sending(self, size: int) -> Iterator[None]:
+        """Count a collective in which this worker sends `size` bytes."""
         began = time.perf_counter()
         yield
         self.sent += size

@@ -13,38 +13,47 @@ from distgrow.distributed.transfer import CPU
 from distgrow.host_memory import host_bytes, mapped_array
 
 FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
-ROOM = 0.8  # of a memory, that a shard may take
+ROOM = 0.8  # the share of a device's or a host's memory that a shard may take
+_ALIGNMENT = 64  # bytes: a cache line
 
 
 def row_bytes(dim: int, format: str) -> int:
-    """With the optimizer's number and the bias."""
+    """Of a row's vector, its Adagrad accumulator and its bias."""
     return dim * FORMATS[format].itemsize + 8
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The memory that holds a shard, and the type of its numbers."""
+
     device: torch.device = CPU
-    kind: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
     on_disk: bool = False
 
     @staticmethod
     def of(settings: TableSettings, rows: int, dim: int, device: torch.device) -> Placement:
-        """`auto` is the first with room of the worker's device, host memory and the disk."""
-        format, place = settings.format or "fp32", settings.place
-        size = rows * row_bytes(dim, format) / ROOM
-        if place == "auto" and device.type == "cuda":
-            place = "device" if size < torch.cuda.get_device_properties(device).total_memory else "auto"
+        """For a shard of `rows` rows, on a worker that computes on `device`."""
+        format = settings.format or "fp32"
+        place = settings.place
         if place == "auto":
-            place = "host" if size < host_bytes() else "disk"
-        return Placement(device if place == "device" else CPU, FORMATS[format], place == "disk")
+            place = _first_place_with_room(rows * row_bytes(dim, format), device)
+        return Placement(device if place == "device" else CPU, FORMATS[format], on_disk=place == "disk")
 
     def zeros(self, rows: int, dim: int) -> Tensor:
         if self.device.type != "cpu":
-            return torch.zeros(rows, dim, dtype=self.kind, device=self.device)
-        size = rows * dim * self.kind.itemsize
-        # NumPy's memory has huge pages, which makes scattered reads a quarter faster than torch's.
-        memory = (
-            mapped_array(size, np.uint8, reserved=True) if self.on_disk else np.zeros(size + 64, np.uint8)
-        )
-        aligned = -memory.ctypes.data % 64
-        return torch.from_numpy(memory[aligned : aligned + size]).view(self.kind).view(rows, dim)
+            return torch.zeros(rows, dim, dtype=self.dtype, device=self.device)
+        size = rows * dim * self.dtype.itemsize
+        if self.on_disk:
+            memory = mapped_array(size, np.uint8, reserved=True)
+        else:
+            # NumPy's memory has huge pages, which makes scattered reads a quarter faster than torch's.
+            memory = np.zeros(size + _ALIGNMENT, np.uint8)
+        first_byte = -memory.ctypes.data % _ALIGNMENT
+        return torch.from_numpy(memory[first_byte : first_byte + size]).view(self.dtype).view(rows, dim)
+
+
+def _first_place_with_room(shard_bytes: int, device: torch.device) -> str:
+    needed = shard_bytes / ROOM
+    if device.type == "cuda" and needed < torch.cuda.get_device_properties(device).total_memory:
+        return "device"
+    return "host" if needed < host_bytes() else "disk"

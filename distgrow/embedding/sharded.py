@@ -1,57 +1,44 @@
-"""The sharded table.
+"""The sharded table: each worker holds a range of its rows, and their Adagrad state.
 
-A worker's targets and inputs first take a `trip` to the workers that hold their paths. There, the table is
-two differentiable functions, `lookup` and `log_partition`. They note what they touched, and
-after the backward pass `step` turns those notes into gradients and updates, a cache-sized stretch of
-rows at a time. So no gradient the size of the table exists, and each row is updated once, with its whole
-gradient, whatever the number of workers.
+To autograd the table is two differentiable functions, `lookup` and `log_partition`. Each returns a record of
+what it read, and a `Handle` collects the records of one forward pass. After the backward pass, `step` turns
+the handle into gradients and updates, a cache-sized chunk of rows at a time. So no gradient the size of the
+table exists, and each row is updated once, with its whole gradient, whatever the number of workers.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distgrow.data.arrays import containing, distinct, offsets_of, owners
-from distgrow.distributed.all_to_all import AllToAllPlan, DispatchPlan
+from distgrow.distributed.all_to_all import AllToAllPlan
 from distgrow.distributed.communicator import Communicator
 from distgrow.distributed.transfer import IndexArray, upload
 from distgrow.embedding import kernels
 from distgrow.embedding.blocks import Blocks
+from distgrow.embedding.handle import Handle, Lookup, LookupPlan, Scoring, ScoringPlan, ShardScores
 from distgrow.embedding.kernels import AdagradArgs, ScoreInputs, Shard, SparseGrad
 from distgrow.embedding.placement import Placement
 from distgrow.jit.constants import DITHER, MASKED
 from distgrow.partition.tree import Tree
 
-INITIAL_SCALE = 0.05
-_NOISE = 4096  # rows
+INITIAL_SCALE = 0.05  # the standard deviation of the noise in a new row
+_NOISE_ROWS = 4096  # that one seed gives noise for
+_SEEDS = 1 << 16  # of bf16's rounding
+
+# Adds, in place, to the gradient [rows, dim] of these rows of the shard.
+GradHook = Callable[[np.ndarray, Tensor], None]
 
 
-class Paths(NamedTuple):
-    """Where items lie in the tree."""
-
-    top: IndexArray  # [...]
-    rows: IndexArray  # [..., depth] from the top cluster down
-    groups: IndexArray  # [..., depth] of those rows
-    bias: IndexArray  # [...] summed over those rows
-
-
-@dataclass
-class _Scored:
-    route: AllToAllPlan
-    request: ScoreInputs
-    lse: Tensor  # over this shard's rows, of the queries that arrived
-    answers: Tensor  # the log-sum-exps of this worker's own queries; a leaf, which collects their gradient
-
-
-class _ThroughQueries(torch.autograd.Function):
-    """Ties a log-sum-exp that another worker computed to the queries that it came from."""
+class _AttachToQueries(torch.autograd.Function):
+    """Makes log-sum-exps that a shard computed a function of the queries that they came from."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, lse: Tensor, mean: Tensor) -> Tensor:
@@ -59,184 +46,231 @@ class _ThroughQueries(torch.autograd.Function):
         return lse.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        parts = ctx.saved_tensors[0].mul_(gradient[..., None])
-        return parts[0] if len(parts) == 1 else parts.sum(0), gradient, None
+    def backward(ctx: Any, grad_lse: Tensor) -> tuple[Tensor, Tensor, None]:
+        (mean,) = ctx.saved_tensors
+        by_shard = mean.mul_(grad_lse[..., None])
+        grad_queries = by_shard[0] if len(by_shard) == 1 else by_shard.sum(0)
+        return grad_queries, grad_lse, None
 
 
 class ShardedEmbedding:
-    """`biased` levels, from the top, start out as popularity: their rows have the log counts as a bias."""
+    """One worker's shard of the table, which has a row for every node of the tree below the top clusters.
+
+    The rows of the first `biased_levels` levels have their log counts as a fixed bias, so a softmax over
+    them starts out as popularity. Methods that plan, read or update are collectives within `shard_group`.
+    """
 
     def __init__(
-        self, tree: Tree, dim: int, biased: int, comm: Communicator, kernel: str, home: Placement
+        self,
+        tree: Tree,
+        dim: int,
+        biased_levels: int,
+        comm: Communicator,
+        kernel: str,
+        placement: Placement,
     ) -> None:
-        self.tree, self.comm, self.dim, self.device = tree, comm, dim, home.device
-        self._biased, self.kernel = biased, kernel
+        self.tree = tree
+        self.dim = dim
+        self.biased_levels = biased_levels
+        self.comm = comm
+        self.kernel = kernel
+        self.device = placement.device
         self.shard_offsets = tree.shard_offsets(comm.world_size)
-        self.row_start, self.row_end = (int(cut) for cut in self.shard_offsets[comm.rank : comm.rank + 2])
-        # The workers that hold parts of one cluster.
+        self.row_start = int(self.shard_offsets[comm.rank])
+        self.row_end = int(self.shard_offsets[comm.rank + 1])
+        # The workers that hold parts of one cluster. Only the lone cluster of a rank-1 model is ever split.
         self.shard_group = comm if tree.clusters == 1 else Communicator(self.device)
-        rows = max(
-            1, self.row_end - self.row_start
-        )  # padding needs a row to point at, even in an empty shard
-        bias, mine = np.zeros(rows, np.float32), slice(self.row_start, self.row_end)
-        np.log1p(
-            tree.count[mine],
-            out=bias[: self.row_end - self.row_start],
-            where=biased == tree.depth or tree.below[mine] >= 0,
-        )
+
+        rows = max(1, self.shard_rows)  # padding needs a row to point at, even in an empty shard
         self.shard = Shard(
-            home.zeros(rows, dim), upload(bias, self.device), torch.zeros(rows, device=self.device)
+            weight=placement.zeros(rows, dim),
+            bias=upload(self._log_counts(rows), self.device),
+            accumulator=torch.zeros(rows, device=self.device),
         )
-        self._slab, self._stretch = (1 << 16, 1 << 20) if self.device.type == "cuda" else (2048, 8192)
-        self._lookups: list[tuple[AllToAllPlan, Tensor]] = []
-        self._scored: _Scored | None = None
+        on_gpu = self.device.type == "cuda"
+        self._block_rows = 1 << 16 if on_gpu else 2048  # the most in one block
+        self._chunk_rows = 1 << 20 if on_gpu else 8192  # whose gradients exist at a time
+
+    @property
+    def shard_rows(self) -> int:
+        return self.row_end - self.row_start
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the shard lies in host memory or on disk while the worker computes on a GPU."""
+        return self.device != self.comm.device
+
+    def _log_counts(self, rows: int) -> np.ndarray:
+        own = slice(self.row_start, self.row_end)
+        items_are_biased = self.biased_levels == self.tree.depth
+        is_biased = True if items_are_biased else self.tree.below[own] >= 0
+        bias = np.zeros(rows, np.float32)
+        np.log1p(self.tree.count[own], out=bias[: self.shard_rows], where=is_biased)
+        return bias
 
     def initialise(self, seed: int, start: Iterable[tuple[int, Tensor]]) -> None:
-        """Rows from pieces of `start`, with noise that is drawn in fixed stretches, whatever the shards."""
+        """Set the rows to starting vectors plus noise. `start` has chunks, each with its first row.
+
+        A row's noise follows from its number in the table, so it does not depend on the sharding.
+        """
         for first, vectors in start:
-            for at in range(first // _NOISE * _NOISE, first + len(vectors), _NOISE):
-                noise = np.random.default_rng([seed, at]).random((_NOISE, self.dim), np.float32) - 0.5
-                low, high = max(at, first), min(at + _NOISE, first + len(vectors))
-                values = torch.from_numpy(noise[low - at : high - at]).mul_(INITIAL_SCALE * 12**0.5)
-                self.shard.weight[low - self.row_start : high - self.row_start] = values.add_(
-                    vectors[low - first : high - first]
-                )
+            end = first + len(vectors)
+            for noise_start in range(first - first % _NOISE_ROWS, end, _NOISE_ROWS):
+                rng = np.random.default_rng([seed, noise_start])
+                noise = rng.random((_NOISE_ROWS, self.dim), np.float32) - 0.5
+                low = max(noise_start, first)
+                high = min(noise_start + _NOISE_ROWS, end)
+                values = torch.from_numpy(noise[low - noise_start : high - noise_start])
+                values.mul_(INITIAL_SCALE * 12**0.5).add_(vectors[low - first : high - first])
+                self.shard.weight[low - self.row_start : high - self.row_start] = values
 
     def state(self) -> dict[str, Tensor]:
         """Views of this shard's rows, to save or to load into."""
-        rows = self.row_end - self.row_start
+        rows = self.shard_rows
         return {"weight": self.shard.weight[:rows], "moment": self.shard.accumulator[:rows]}
 
-    def trip(self, items: IndexArray, *details: IndexArray) -> DispatchPlan:
-        """To the worker that holds each item's whole path. Where paths span workers, items stay at home."""
-        owner = (
-            None
-            if self.shard_group.world_size == self.comm.world_size
-            else containing(self.shard_offsets, self.tree.row[items])
-        )
-        return DispatchPlan(self.comm, owner, items, *details)
-
-    def place(self, items: IndexArray) -> Paths:
-        top, rows = self.tree.paths(items)
-        bias = np.einsum("...l->...", np.log1p(self.tree.count[rows[..., : self._biased]]))
-        return Paths(top, rows, self.tree.group[rows], bias)
-
-    def route(self, groups: IndexArray, *details: IndexArray) -> AllToAllPlan:
-        """To whoever holds rows of each group."""
-        return AllToAllPlan(self.shard_group, None, np.stack([groups, *details], axis=1))
-
     def held(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """This shard's part of each group: its first row, in the shard's own numbers, and its size."""
-        start, stop = (self.tree.start[at].clip(self.row_start, self.row_end) for at in (groups, groups + 1))
+        """This shard's part of each group: its first row, counted from the shard's first, and its size."""
+        start = self.tree.start[groups].clip(self.row_start, self.row_end)
+        stop = self.tree.start[groups + 1].clip(self.row_start, self.row_end)
         return start - self.row_start, stop - start
 
     def blocks(self, groups: np.ndarray) -> Blocks:
+        """The work of scoring query q against this shard's part of `groups[q]`."""
         return Blocks.of(*self.held(groups))
 
-    def lookup(self, rows: IndexArray) -> tuple[Tensor, IndexArray]:
-        """Vectors, and where each of `rows` is among them. A row travels once however often it is named."""
-        if (
-            self.shard_group.world_size == 1
-            and self.device == self.comm.device
-            and not torch.is_grad_enabled()
-        ):
-            return self.shard.weight, rows - self.row_start
+    # Planning, on the host. It reads no weight.
+
+    def route_to_groups(self, groups: np.ndarray, *columns: np.ndarray) -> AllToAllPlan:
+        """To every worker that holds rows of each group. The route's keys are the groups and `columns`."""
+        return AllToAllPlan(self.shard_group, None, np.stack([groups, *columns], axis=1))
+
+    def plan_lookup(self, rows: np.ndarray) -> LookupPlan:
+        """A row is fetched once, however often `rows` names it."""
         wanted, order, repeats = distinct(rows.ravel())
         places = np.empty_like(order)
         places[order] = owners(repeats)
         route = AllToAllPlan(self.shard_group, containing(self.shard_offsets, wanted), wanted[:, None])
-        return self._fetch(route), places.reshape(rows.shape)
+        return LookupPlan(route, route.keys[:, 0] - self.row_start, places.reshape(rows.shape))
 
-    def _fetch(self, route: AllToAllPlan) -> Tensor:
-        held = self.shard.weight.index_select(0, upload(route.keys[:, 0] - self.row_start, self.device))
-        vectors = route.answer(held)[0].float()
-        if torch.is_grad_enabled():
-            self._lookups.append((route, vectors.requires_grad_()))
-        return vectors.to(self.comm.device)
+    def plan_scoring(self, groups: np.ndarray) -> ScoringPlan:
+        """For one query against each of `groups`."""
+        route = self.route_to_groups(groups)
+        return ScoringPlan(route, route.keys[:, 0], np.full(len(route.keys), -1))
 
-    def log_partition(self, queries: Tensor, groups: IndexArray, skip: IndexArray) -> Tensor:
-        """log Σ exp(query·row + bias) over each query's group, without its row `skip`. Once a step."""
-        route, queries = self.route(groups, skip), queries.to(self.device)
-        kind = self.device.type
-        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        arrived = route.ask(queries.detach().to(precision)).contiguous()
-        request = ScoreInputs(arrived, route.keys[:, 1] - self.row_start)
-        lse, mean = self._score(arrived, route.keys[:, 0], request.skip)
-        answers = route.answer(lse).detach().requires_grad_()
-        self._scored = _Scored(route, request, lse, answers)
-        parts = _ThroughQueries.apply(queries, answers, route.answer(mean))
-        return (parts[0] if len(parts) == 1 else parts.logsumexp(0)).to(self.comm.device)
+    # The forward pass.
 
-    def _score(self, queries: Tensor, groups: IndexArray, skip: IndexArray) -> tuple[Tensor, Tensor]:
-        self._slabs, number = self.blocks(groups).slabs(self._slab)
-        score, request = kernels.load(self.kernel).score, ScoreInputs(queries, skip)
-        lse, mean = score(self.shard, request, self._slabs[number == 0])
-        for slab in range(1, number.max(initial=0) + 1):
-            more_lse, more_mean = score(self.shard, request, self._slabs[number == slab])
-            mean.lerp_(more_mean, torch.sigmoid(more_lse - lse)[:, None])
-            lse = torch.logaddexp(lse, more_lse).clamp_min_(MASKED)
-        return lse, mean
+    def _fetch(self, plan: LookupPlan) -> Tensor:
+        outgoing = self.shard.weight.index_select(0, upload(plan.shard_rows, self.device))
+        return plan.route.combine(outgoing)[0].float()
 
-    def _returned(self) -> tuple[_Scored | None, Tensor, list[tuple[IndexArray, Tensor]]]:
-        """After a backward pass, bring every gradient to the shard that it concerns.
+    def lookup(self, plan: LookupPlan) -> Lookup:
+        """The planned rows, as vectors that collect their gradient."""
+        leaf = self._fetch(plan).requires_grad_()
+        return Lookup(plan, leaf.to(self.comm.device), leaf)
 
-        Returns the scoring, the gradient of its log-sum-exps, and each look-up's rows and gradients.
+    def read(self, rows: np.ndarray) -> tuple[Tensor, IndexArray]:
+        """For inference: vectors, and where each of `rows` is among them. Rows at hand are not copied."""
+        if self.shard_group.world_size == 1 and not self.is_offloaded:
+            return self.shard.weight, rows - self.row_start
+        plan = self.plan_lookup(rows)
+        return self._fetch(plan).to(self.comm.device), plan.places
+
+    def log_partition(self, queries: Tensor, plan: ScoringPlan, skip: np.ndarray | None = None) -> Scoring:
+        """log Σ exp(query·row + bias) over the rows of each query's group. `queries` is [queries, dim].
+
+        `skip` [queries] names a row of the table that each sum leaves out, or −1.
         """
-        scored, lookups, self._scored, self._lookups = self._scored, self._lookups, None, []
-        scale = scored.route.send(gradient_of(scored.answers)).contiguous() if scored else self.shard.bias[:0]
-        return (
-            scored,
-            scale,
-            [(route.keys[:, 0] - self.row_start, route.ask(gradient_of(x))) for route, x in lookups],
-        )
+        route = plan.route
+        queries = queries.to(self.device)
+        arrived = route.dispatch(queries.detach().to(_matmul_dtype(self.device))).contiguous()
+        shard_skip = plan.no_skip
+        if skip is not None:
+            shard_skip = route.dispatch(torch.from_numpy(skip)).numpy() - self.row_start
+        scores = self._score(arrived, plan.groups, shard_skip)
 
-    def _gathered(self) -> SparseGrad:
-        scored, scale, lookups = self._returned()
-        looked_up, direct = np.concatenate([rows for rows, _ in lookups]), torch.cat([x for _, x in lookups])
+        leaf = route.combine(scores.lse).detach().requires_grad_()
+        by_shard = _AttachToQueries.apply(queries, leaf, route.combine(scores.mean))
+        lse = by_shard[0] if len(by_shard) == 1 else by_shard.logsumexp(0)
+        return Scoring(plan, lse.to(self.comm.device), leaf, arrived, shard_skip, scores.lse, scores.work)
+
+    def _score(self, queries: Tensor, groups: IndexArray, skip: IndexArray) -> ShardScores:
+        """A wide group is scored a block at a time, and the blocks' softmaxes are merged."""
+        score = kernels.load(self.kernel).score
+        inputs = ScoreInputs(queries, np.asarray(skip))
+        blocks, place_in_group = self.blocks(np.asarray(groups)).slabs(self._block_rows)
+        lse, mean = score(self.shard, inputs, blocks[place_in_group == 0])
+        for place in range(1, place_in_group.max(initial=0) + 1):
+            next_lse, next_mean = score(self.shard, inputs, blocks[place_in_group == place])
+            mean.lerp_(next_mean, torch.sigmoid(next_lse - lse)[:, None])
+            lse = torch.logaddexp(lse, next_lse).clamp_min_(MASKED)
+        return ShardScores(lse, mean, blocks)
+
+    # The update, after the backward pass.
+
+    def _sparse_grad(self, handle: Handle) -> SparseGrad:
+        """Bring every gradient in the handle to the shard that it concerns."""
+        looked_up = np.concatenate([np.asarray(lookup.plan.shard_rows) for lookup in handle.lookups])
+        lookup_gradients = torch.cat([lookup.shard_gradient() for lookup in handle.lookups])
         rows, order, _ = distinct(looked_up)
-        if scored is None:  # a step may only look rows up
-            request, lse, blocks = ScoreInputs(direct[:0], rows[:0]), scale, Blocks.of(rows[:0], rows[:0])
+        scoring = handle.scoring
+        if scoring is None:
+            inputs = ScoreInputs(lookup_gradients[:0], rows[:0])
+            blocks = Blocks.of(rows[:0], rows[:0])
+            lse = grad_lse = self.shard.bias[:0]
         else:
-            request, lse, blocks = scored.request, scored.lse, self._slabs
-        return SparseGrad(request, blocks.covering(rows), lse, scale, looked_up[order], order, direct)
+            assert isinstance(scoring.work, Blocks)
+            inputs = ScoreInputs(scoring.queries, np.asarray(scoring.skip))
+            blocks = scoring.work
+            lse = scoring.shard_lse
+            grad_lse = scoring.shard_gradient()
+        blocks = blocks.covering(rows)
+        return SparseGrad(inputs, blocks, lse, grad_lse, looked_up[order], order, lookup_gradients)
 
     def gradients(
-        self, grad_hook: Callable[[np.ndarray, Tensor], None] | None = None
+        self, handle: Handle, grad_hook: GradHook | None = None
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """After a backward pass: the touched rows of this shard and their gradients, a stretch at a time."""
-        touched, backend = self._gathered(), kernels.load(self.kernel)
-        blocks, direct = touched.blocks, touched.direct.index_select(0, upload(touched.places, self.device))
-        slots, within = offsets_of(blocks.size), containing(blocks.start, touched.looked_up)
-        slot = slots[within] + touched.looked_up - blocks.start[within]
-        edges = np.append(np.flatnonzero(np.diff(slots[:-1] // self._stretch, prepend=-1)), len(blocks))
-        for first, last in itertools.pairwise(edges):
-            stretch = blocks[first:last]
-            gradient = backend.gradient(self.shard, touched.request, stretch, touched.lse, touched.scale)
-            low, high = np.searchsorted(within, [first, last])
-            gradient.index_add_(0, upload(slot[low:high] - slots[first], self.device), direct[low:high])
-            rows = stretch.rows()
+        """The rows of this shard that the handle touched, and their gradients, a chunk at a time."""
+        backend = kernels.load(self.kernel)
+        sparse = self._sparse_grad(handle)
+        blocks = sparse.blocks
+        lookup_gradients = sparse.direct.index_select(0, upload(sparse.places, self.device))
+        # A slot is a place among the rows of all blocks, laid end to end.
+        first_slot = offsets_of(blocks.size)
+        lookup_block = containing(blocks.start, sparse.looked_up)
+        lookup_slot = first_slot[lookup_block] + sparse.looked_up - blocks.start[lookup_block]
+        chunk_starts = np.flatnonzero(np.diff(first_slot[:-1] // self._chunk_rows, prepend=-1))
+
+        for first, last in itertools.pairwise(np.append(chunk_starts, len(blocks))):
+            chunk = blocks[first:last]
+            gradient = backend.gradient(self.shard, sparse.request, chunk, sparse.lse, sparse.scale)
+            in_chunk = slice(*np.searchsorted(lookup_block, [first, last]))
+            places = upload(lookup_slot[in_chunk] - first_slot[first], self.device)
+            gradient.index_add_(0, places, lookup_gradients[in_chunk])
+            rows = chunk.rows()
             if grad_hook is not None:
                 grad_hook(rows, gradient)
             yield rows, gradient
 
-    def _with_shard_seed(self, step: AdagradArgs) -> AdagradArgs:
-        """So that a row is rounded by its place in the table, not in the shard."""
-        return replace(
-            step, rounding_seed=(step.rounding_seed + self.row_start * self.dim * DITHER % 0x10000) % 0x10000
-        )
-
-    def step(self, step: AdagradArgs, grad_hook: Callable[[np.ndarray, Tensor], None] | None = None) -> None:
-        step = self._with_shard_seed(step)
+    def step(self, handle: Handle, args: AdagradArgs, grad_hook: GradHook | None = None) -> None:
+        """Take one Adagrad step on the rows that the handle touched."""
+        args = self._with_shard_seed(args)
         if self.kernel == "numba" and grad_hook is None:
             from distgrow.embedding.kernels.with_numba import fused_backward_update
 
-            fused_backward_update(self.shard, self._gathered(), step)
+            fused_backward_update(self.shard, self._sparse_grad(handle), args)
             return
-        for rows, gradient in self.gradients(grad_hook):
-            kernels.load(self.kernel).update(self.shard.weight, self.shard.accumulator, rows, gradient, step)
+        update = kernels.load(self.kernel).update
+        for rows, gradient in self.gradients(handle, grad_hook):
+            update(self.shard.weight, self.shard.accumulator, rows, gradient, args)
+
+    def _with_shard_seed(self, args: AdagradArgs) -> AdagradArgs:
+        """Shift the rounding seed, so that a row is rounded by its place in the table, not in the shard."""
+        shift = self.row_start * self.dim * DITHER % _SEEDS
+        return replace(args, rounding_seed=(args.rounding_seed + shift) % _SEEDS)
 
 
-def gradient_of(leaf: Tensor) -> Tensor:
-    assert leaf.grad is not None, "the backward pass comes first"
-    return leaf.grad
+def _matmul_dtype(device: torch.device) -> torch.dtype:
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return torch.float32

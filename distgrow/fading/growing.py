@@ -1,4 +1,8 @@
-"""Preference growing: one step of the reverse chain (Equation 19)."""
+"""Preference growing: one step of the reverse chain (Equation 19).
+
+`ratios` [..., n] holds exp s over a cluster's rows, and `faded` [..., 1] is the column of x_t. Where a
+cluster is split into parts, `faded` is −1 in the parts that lack x_t.
+"""
 
 from collections.abc import Callable
 
@@ -6,29 +10,28 @@ import torch
 from torch import Tensor
 
 
-def pin(ratios: Tensor, here: Tensor) -> Tensor:
-    """Set the ratio of x_t to itself to 1, in place. Arguments are as for `grow`."""
-    place = here.clamp_min(0)
-    return ratios.scatter_(-1, place, torch.where(here >= 0, 1.0, ratios.gather(-1, place)))
+def pin(ratios: Tensor, faded: Tensor) -> Tensor:
+    """Set the ratio of x_t to itself to 1, in place."""
+    column = faded.clamp_min(0)
+    return ratios.scatter_(-1, column, torch.where(faded >= 0, 1.0, ratios.gather(-1, column)))
 
 
 def grow(
     ratios: Tensor,
     mu: Tensor,
-    here: Tensor,
+    faded: Tensor,
     keep: float | Tensor,
-    across: Callable[[Tensor], Tensor] = lambda x: x,
+    add_parts: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
-    """p(x_s | x_t) over a cluster, up to a constant, written over `ratios`.
+    """p(x_s | x_t) over a cluster, up to a factor. It overwrites `ratios`, which must have been pinned.
 
-    `ratios` [..., n] holds exp s after `pin`, `mu` broadcasts to it, `here` [..., 1] is the place of x_t, and
-    `keep` is α_t/α_s. Where the cluster is split over workers, `here` is −1 on those that lack x_t, and
-    `across` adds up a value over all of them.
+    `mu` broadcasts to `ratios`, `keep` is α_t/α_s, and `add_parts` sums a value over a split cluster.
     """
-    present, place = here >= 0, here.clamp_min(0)
-    mu_here = mu.expand_as(ratios).gather(-1, place) * present
-    total, mu_here = across(torch.stack([ratios.sum(-1, keepdim=True), mu_here]))
+    is_elsewhere = faded < 0
+    column = faded.clamp_min(0)
+    mu_faded = mu.expand_as(ratios).gather(-1, column).masked_fill(is_elsewhere, 0)
+    total, mu_faded = add_parts(torch.stack([ratios.sum(-1, keepdim=True), mu_faded]))
     # P⁻¹·ratios (Equation 9), times `keep`. Inexact ratios can make it negative.
     earlier = ratios.addcmul_(mu, (keep - 1) * total).clamp_min_(0)
-    staying = keep * earlier.gather(-1, place) * present
-    return earlier.mul_((1 - keep) * mu_here).scatter_add_(-1, place, staying)
+    staying = keep * earlier.gather(-1, column).masked_fill(is_elsewhere, 0)
+    return earlier.mul_((1 - keep) * mu_faded).scatter_add_(-1, column, staying)

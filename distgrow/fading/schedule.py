@@ -10,7 +10,8 @@ from distgrow.config import FadingSettings
 
 def retention(t: Tensor, settings: FadingSettings) -> tuple[Tensor, Tensor]:
     """α(t) and β(t) for times in [0, 1]."""
-    low, high = settings.sigma_min, settings.sigma_max
+    low = settings.sigma_min
+    high = settings.sigma_max
     if settings.schedule == "geometric":
         sigma = low * (high / low) ** t
         return torch.exp(-sigma), sigma * math.log(high / low)

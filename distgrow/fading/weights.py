@@ -10,6 +10,11 @@ from torch import Tensor
 from distgrow.config import FadingSettings
 
 
+def uses_offset(settings: FadingSettings) -> bool:
+    """Whether `negative_offset` is added to the log ratios against ⊥."""
+    return settings.offset and settings.has_negative
+
+
 def negative_offset(alpha: Tensor, cluster_items: Tensor, settings: FadingSettings) -> Tensor:
     """log p_t(item) − log p_t(⊥), were all of a cluster's items equally preferred."""
     faded_to_negative = (1 - alpha) * (1 - settings.mass_on_items)

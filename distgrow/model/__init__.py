@@ -1,1 +1,1 @@
-"""The encoder and the heads. They read as single-device code."""
+"""The inputs, the encoder and the heads. They read as single-device code: `embedding` does the routing."""

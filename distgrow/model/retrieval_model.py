@@ -1,194 +1,151 @@
-"""The recommender: P(item | user) = P(cluster | user) · P(item | cluster, user).
+"""The recommender's network: P(item | user) = P(cluster | user) · P(item | cluster, user)."""
 
-The cluster prior is a softmax at each level of the tree. Within the cluster, the `consistent` head is one
-more softmax, which is what score entropy comes to when all ratios stem from one distribution; the `ratio`
-head is the paper's.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distgrow.config import Settings
-from distgrow.data import noise
 from distgrow.data.arrays import chunk_slices
 from distgrow.data.batches import Batch
 from distgrow.data.histories import Histories
 from distgrow.distributed.communicator import Communicator
-from distgrow.distributed.transfer import IndexArray, upload
-from distgrow.embedding import kernels
+from distgrow.distributed.transfer import upload_all
+from distgrow.embedding.handle import ForwardPass, Handle
+from distgrow.embedding.items import ItemEmbedding
 from distgrow.embedding.kernels import AdagradArgs
-from distgrow.embedding.placement import Placement
+from distgrow.embedding.plan import StepPlan
 from distgrow.embedding.queries import Queries
 from distgrow.embedding.sharded import INITIAL_SCALE, ShardedEmbedding
 from distgrow.embedding.topk import top_k
-from distgrow.errors import UserError
+from distgrow.model.custom_encoder import BUILT_IN, CustomEncoder
 from distgrow.model.encoder import Encoder
-from distgrow.model.ratio import RatioHead
+from distgrow.model.heads import HEADS
+from distgrow.model.inputs import Inputs
+from distgrow.model.ops import Ops, fused_ops, plain_ops
 from distgrow.partition.tree import Tree
 
-_SHARE_STEP = 128  # targets
 START_SCALE = 1.5  # the length of an item's starting vector
-_ENCODED_EVENTS = 4096  # at a time, on a CPU: the activations then stay in cache
+_PROJECTED_ROWS = 1 << 15  # at a time
 
-
-def table_for(settings: Settings, tree: Tree, biased: int, comm: Communicator) -> ShardedEmbedding:
-    dim, rows = settings.model.dim, int(np.diff(tree.shard_offsets(comm.world_size)).max())
-    home = Placement.of(settings.table, rows, dim, comm.device)
-    kernel = kernels.choose(settings.train.kernels, home.device, tree)
-    if kernel != "triton":
-        return ShardedEmbedding(tree, dim, biased, comm, kernel, home)
-    from distgrow.embedding.triton_backend import TritonEmbedding
-
-    return TritonEmbedding(tree, dim, biased, comm, kernel, home)
+# From a range of rows to their starting vectors: chunks, each with the number of its first row.
+StartingVectors = Callable[[int, int], Iterable[tuple[int, Tensor]]]
 
 
 class RetrievalModel(nn.Module):
-    """Its parameters are the dense part. The table is held beside them, outside any engine."""
+    """The next-item network: an item embedding, an input layer, an encoder and a head.
 
-    top_bias: Tensor
+    Its parameters are the dense part, of which every worker has a copy. The sharded table is no parameter:
+    `update_table` trains it. Methods that read the table are collectives.
+    """
 
     def __init__(self, settings: Settings, tree: Tree, comm: Communicator) -> None:
         super().__init__()
-        self.settings, self.tree, self.comm = settings, tree, comm
-        dim, ratio = settings.model.dim, settings.model.head == "ratio"
-        self.levels = tree.depth - ratio  # of the table, that are a softmax
-        self.table = table_for(settings, tree, self.levels, comm)
-        if ratio and self.table.device != comm.device:
-            raise UserError(
-                "The ratio head needs its table on the GPU. Use more workers, or table.format=bf16."
-            )
-        self.register_buffer("top_bias", torch.from_numpy(np.log1p(tree.events[tree.top_groups])), False)
+        self.settings = settings
+        self.tree = tree
+        self.device = comm.device
+        head_class = HEADS[settings.model.head]
+        self.embedding = ItemEmbedding(settings, tree, head_class.softmax_levels(tree), comm)
+        is_fused = self.device.type == "cpu" and settings.train.kernels == "auto"
+        ops: Ops = fused_ops() if is_fused else plain_ops()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            self.top = nn.Parameter(torch.randn(tree.tops, dim) * INITIAL_SCALE)
-            self.encoder = Encoder(
-                settings.model, fused=comm.device.type == "cpu" and settings.train.kernels == "auto"
-            )
-            self.queries = nn.Linear(dim, dim * (1 + self.levels), bias=False)
-            self.queries.weight.data = torch.eye(dim).repeat(1 + self.levels, 1) * min(1, 8 / dim**0.5)
-            self.ratio = RatioHead(self.table, settings.fading) if ratio else None
-        self.to(comm.device)
+            # The top clusters' rows. Every target is scored against all of them, so they are dense.
+            self.top = nn.Parameter(torch.randn(tree.tops, settings.model.dim) * INITIAL_SCALE)
+            self.inputs = Inputs(settings.model, ops)
+            is_built_in = settings.model.encoder == BUILT_IN
+            self.encoder = Encoder(settings.model, ops) if is_built_in else CustomEncoder(settings.model)
+            self.head = head_class(settings, self.table, ops)
+        self.to(self.device)
 
-    @torch.no_grad()
-    def initialise(self, vectors: Callable[[int, int], Iterable[tuple[int, Tensor]]]) -> None:
-        """`vectors` gives pieces of a range of starting vectors, each with the number of its first."""
-        rows, table = len(self.tree.item), self.table
-        tops = torch.cat([piece for _, piece in vectors(rows, rows + self.tree.tops)]).float()
-        generator = torch.Generator().manual_seed(self.settings.seed)
-        turn = nn.init.orthogonal_(torch.empty(tops.shape[1], table.dim), generator=generator) * START_SCALE
-        turned = (
-            (first + some.start, piece[some].float() @ turn)
-            for first, piece in vectors(table.row_start, table.row_end)
-            for some in chunk_slices(len(piece), 1 << 15)
-        )
-        table.initialise(self.settings.seed, turned)
-        self.top.add_((tops @ turn).to(self.comm.device))
+    @property
+    def table(self) -> ShardedEmbedding:
+        return self.embedding.table
+
+    @property
+    def comm(self) -> Communicator:
+        """The embedding's, for the code that trains and evaluates the model. The model never uses it."""
+        return self.table.comm
+
+    @property
+    def ratio(self):
+        return self.head if self.settings.model.head == "ratio" else None
+
+    # Training.
+
+    def forward(self, batch: Batch | Batch[Tensor], plan: StepPlan) -> ForwardPass:
+        """The loss, summed over the targets that this worker scores. `plan` is the batch's own."""
+        lookup = self.embedding.lookup(plan)
+        x = self.inputs(lookup.inputs, self.top, upload_all(batch.features, self.device))
+        user = self.encoder(x, batch.segments, batch.keys)
+        losses = self.head(self.embedding.dispatch(user, plan), self.top, lookup.targets)
+        return ForwardPass((losses * plan.targets.weight).sum(), lookup.handle)
+
+    def forward_pass(self, batch: Batch) -> ForwardPass:
+        """Plan a batch on the host, and run it."""
+        return self(batch, self.embedding.plan(batch))
+
+    def forward_pass_on_device(self, batch: Batch[Tensor]) -> ForwardPass:
+        """Plan a batch on the device, and run it. Only if the model `is_capturable`."""
+        return self(batch, self.embedding.plan_on_device(batch))
 
     @property
     def is_capturable(self) -> bool:
-        """Whether a step can run on the device alone. Routing and the fading's draws need the host."""
-        return self.table.kernel == "triton" and self.comm.world_size == 1 and self.ratio is None
+        """Whether a step can run on the device alone, as a CUDA graph must."""
+        return self.embedding.can_plan_on_device and self.encoder.is_capturable and self.head.is_capturable
+
+    def update_table(self, handle: Handle, args: AdagradArgs) -> None:
+        """After the backward pass, update the rows that a forward pass read."""
+        self.head.update_table(handle, args)
 
     def sharded_state(self) -> dict[str, Tensor]:
-        return self.table.state() | (self.ratio.replacement.state() if self.ratio else {})
+        """Views of all that is learned for each row of this worker's shard, to save or to load into."""
+        return self.table.state() | self.head.sharded_state()
 
-    def update_table(self, step: AdagradArgs) -> None:
-        (self.ratio.replacement if self.ratio else self.table).step(step)
+    @torch.no_grad()
+    def initialise(self, vectors: StartingVectors) -> None:
+        """Start from the partition's vectors, in which the top clusters follow the table's last row."""
+        table = self.table
+        table_rows = len(self.tree.item)
+        top_vectors = torch.cat([chunk for _, chunk in vectors(table_rows, table_rows + self.tree.tops)])
+        # The partition's width need not be the model's.
+        projection = torch.empty(top_vectors.shape[1], table.dim)
+        nn.init.orthogonal_(projection, generator=torch.Generator().manual_seed(self.settings.seed))
+        projection *= START_SCALE
+        table.initialise(self.settings.seed, _projected(vectors(table.row_start, table.row_end), projection))
+        self.top.add_((top_vectors.float() @ projection).to(self.device))
 
-    def _embed(self, top: IndexArray, vectors: Tensor, places: IndexArray) -> Tensor:
-        """An item's input is its own row plus those of its clusters."""
-        tops = self.top * self.settings.model.cluster_input
-        return self.encoder.kernels.path_sums(tops, top, vectors, places)
-
-    def _ask(self, user: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits of the top clusters, and a query for each softmax level [users, levels, dim]."""
-        of_top, of_levels = self.queries.weight.tensor_split([self.table.dim])
-        queries = F.linear(user, of_levels).view(len(user), self.levels, self.table.dim)
-        if len(user) > len(self.top):  # turning the clusters is then cheaper than turning the users
-            return F.linear(user, self.top @ of_top, self.top_bias), queries
-        return F.linear(F.linear(user, of_top), self.top, self.top_bias), queries
-
-    def forward(self, batch: Batch) -> Tensor:
-        """The loss, summed over the targets whose paths this worker holds."""
-        table, depth = self.table, self.tree.depth
-        inputs = table.trip(batch.item.ravel())
-        targets = table.trip(batch.target.ravel(), batch.weight.ravel(), batch.keys.ravel())
-        items, weight, keys = targets.columns
-        # A worker's share differs from step to step, and each new shape would cost the products a new plan.
-        filler = -len(items) % _SHARE_STEP if self.comm.world_size > 1 else 0
-        if filler:
-            items, keys = (np.pad(column, (0, filler), "edge") for column in (items, keys))
-            weight = np.pad(weight, (0, filler))
-        count, join = len(inputs.columns[0]), torch.cat if isinstance(items, Tensor) else np.concatenate
-        top, rows, groups, bias = table.place(join([inputs.columns[0], items]))
-        vectors, places = table.lookup(rows)
-        x = inputs.back(self._embed(top[:count], vectors, places[:count]))
-        user = targets.there(
-            self.encoder(x.view(*batch.user.shape, -1), batch.user, batch.keys).flatten(0, 1)
-        )
-        user = F.pad(user, (0, 0, 0, filler)) if filler else user
-        top, rows, groups, bias, places = (each[count:] for each in (top, rows, groups, bias, places))
-
-        device, levels, (logits, queries) = self.comm.device, self.levels, self._ask(user)
-        loss = F.cross_entropy(logits, upload(top, device), reduction="none")
-        if levels:
-            own = self.encoder.kernels.path_logits(queries, vectors, places[:, :levels])
-            loss = loss - own - upload(bias, device)
-        skip = 0 * rows - 1
-        if self.ratio:
-            target = vectors.index_select(0, upload(places[:, -1], device))
-            query, skip[:, -1], entropy = self.ratio.ask(user, rows[:, -1], target, keys, batch.step)
-            queries = torch.cat([queries.float(), query[:, None]], 1)
-        lse = table.log_partition(queries.flatten(0, 1), groups.ravel(), skip.ravel()).view(-1, depth)
-        loss = loss + lse[:, :levels].sum(1)
-        if self.ratio:
-            loss = loss + entropy(lse[:, -1])
-        return (loss * upload(weight, device)).sum()
+    # Inference. Every worker gives the same histories, none of them empty, and gets the same result.
 
     def embed(self, items: np.ndarray) -> Tensor:
-        trip = self.table.trip(items)
-        top, rows = self.tree.paths(trip.columns[0])
-        return trip.back(self._embed(top, *self.table.lookup(rows)))
-
-    def _encode_padded(self, histories: Histories, most: int) -> Tensor:
-        items, real = histories.latest(most)
-        return self.encoder(self.embed(items.ravel()).view(*items.shape, -1), real, last=True)[:, 0]
+        """[..., dim] the items' input vectors."""
+        return self.inputs.item_vectors(self.embedding.read(items), self.top)
 
     def encode(self, histories: Histories) -> Tensor:
-        """User vectors of non-empty histories. Each worker encodes a share, and all get the whole."""
-        comm, most = self.comm, self.settings.model.history
-        if len(histories) == 1:
-            return self._encode_padded(histories, most)
-        lengths = np.minimum(histories.lengths, most)
-        order = np.argsort(-lengths, kind="stable")  # like lengths go together, so little is padding
-        budget = _ENCODED_EVENTS * (64 if comm.device.type == "cuda" else 1)
-        users, done = torch.empty(len(order), self.table.dim, device=comm.device), 0
-        while done < len(order):
-            each = min(max(1, budget // lengths[order[done]]), -(-(len(order) - done) // comm.world_size))
-            chunk = order[done : done + each * comm.world_size]
-            encoded = self._encode_padded(
-                histories[np.resize(chunk, (comm.world_size, each))[comm.rank]], most
-            )
-            users[upload(chunk, comm.device)] = comm.all_gather(encoded).flatten(0, 1)[: len(chunk)]
-            done += len(chunk)
-        return users
+        """[histories, dim] user vectors."""
+        return self.embedding.map_histories(self._encode_padded, histories, self.settings.model.history)
+
+    def _encode_padded(self, histories: Histories) -> Tensor:
+        events, is_real = histories.latest_events(self.settings.model.history)
+        items = self.embedding.read(histories.item[events])
+        x = self.inputs(items, self.top, upload_all(histories.features_at(events), self.device))
+        return self.encoder(x, segments=is_real, last=True)[:, 0]  # the padding is a segment of its own
 
     def search(self, histories: Histories) -> Queries:
-        user = self.encode(histories)
-        logits, queries = self._ask(user)
-        if not self.ratio:
-            return Queries(logits.log_softmax(1).to(self.table.device), queries.to(self.table.device))
-        # The chain's draws follow from the request, so the same request gives the same list.
-        keys = noise.mix(histories.item[histories.stop - 1] + (histories.lengths << 32), self.settings.seed)
-        return Queries(logits.log_softmax(1), queries, self.ratio.grower(user, keys))
+        """Each history's distribution over its next item, in the form that top-k takes."""
+        return self.head.search(self.encode(histories), self.top, histories)
 
     @torch.inference_mode()
     def top_k(
         self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The likeliest next items and their log probabilities, as `catalog.topk.top_k` gives them."""
-        return top_k(self.table, self.search(histories), k, histories if drop_seen else None, allowed)
+        """The likeliest next items and their log probabilities, as `embedding.topk.top_k` gives them."""
+        left_out = histories if drop_seen else None
+        return top_k(self.table, self.search(histories), k, left_out, allowed)
+
+
+def _projected(chunks: Iterable[tuple[int, Tensor]], projection: Tensor) -> Iterator[tuple[int, Tensor]]:
+    for first_row, vectors in chunks:
+        for part in chunk_slices(len(vectors), _PROJECTED_ROWS):
+            yield first_row + part.start, vectors[part].float() @ projection

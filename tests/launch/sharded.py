@@ -1,8 +1,8 @@
 """What each worker of the sharding test runs."""
 
-import dataclasses
 import itertools
 from collections import ChainMap
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,85 +21,96 @@ from distgrow.retrieval.top_k import TopK
 from distgrow.training.step import TrainStep
 from tests import tiny
 
+# Items, and the clusters of each level.
 CATALOGS = (1000, [12]), (20_000, [12, 240]), (400_000, [12, 240, 4800])
-CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS, ["mail", "gloo"]))
+# A partition, a head and a variant of the table.
+CASES = list(itertools.product(tiny.PARTITIONS, tiny.HEADS, ["default"]))
 CASES += itertools.product(["rank 1", "rank 2", "nested"], ["consistent", "adaptive"], ["triton"])
 CASES += itertools.product(["rank 1", "nested"], ["consistent"], ["bf16"])
 
 
 def measure(run, comm):
     """For every head and partition: gradients of one batch, then top-k and metrics after three steps."""
-    comms = {"mail": comm, "gloo": dataclasses.replace(comm, mail=None), "triton": comm, "bf16": comm}
-    measured = {", ".join(case): _measure(*case, comms[case[2]]) for case in CASES}
-    return measured | {"catalog": _catalog(comm), "traffic": [_traffic(comm, *each) for each in CATALOGS]}
+    measured = {", ".join(case): _measure_case(comm, *case) for case in CASES}
+    measured["catalog"] = _catalog(comm)
+    measured["traffic"] = [_traffic(comm, items, levels) for items, levels in CATALOGS]
+    return measured
 
 
 def _catalog(comm):
-    """In several lots, and with too many windows to keep."""
-    build.LOT_NUMBERS, cooccurrence.LEAST_WINDOWS, before = (
-        64 * 300,
-        2000,
-        (build.LOT_NUMBERS, cooccurrence.LEAST_WINDOWS),
-    )
-    data, pieces = prepare(ReadRequest(shop_log(1500, 2000))), {}
+    """The partition, built in several chunks and with too many windows to keep. Only worker 0 gets it."""
+    data = prepare(ReadRequest(shop_log(1500, 2000)))
     settings = Settings().updated({"model.dim": 8, "fading.rank": 300})
     training = Histories(data.item, data.offsets[:-1], data.offsets[1:])
-    tree = build.build_catalog(training, len(data.items), settings, comm, pieces.__setitem__)
-    build.LOT_NUMBERS, cooccurrence.LEAST_WINDOWS = before
-    sums = comm.run_on_all(
-        lambda: {str(first): piece.float().abs().sum().item() for first, piece in pieces.items()}
-    )
-    return tree and {
-        "tree": {name: x.tolist() for name, x in tree.arrays().items()},
-        "start": dict(ChainMap(*sums)),
-    }
+    vector_sums = {}
+
+    def store(first_row, vectors):
+        vector_sums[str(first_row)] = vectors.float().abs().sum().item()
+
+    with (
+        mock.patch.object(build, "CHUNK_NUMBERS", 64 * 300),
+        mock.patch.object(cooccurrence, "LEAST_WINDOWS", 2000),
+    ):
+        tree = build.build_catalog(training, len(data.items), settings, comm, store)
+    every_sum = dict(ChainMap(*comm.run_on_all(lambda: vector_sums)))
+    if tree is None:
+        return None
+    return {"tree": {name: x.tolist() for name, x in tree.arrays().items()}, "start": every_sum}
 
 
 def _traffic(comm, items, levels):
     """The bytes that all workers send for a target, besides the dense part's."""
     labels = np.arange(items)[:, None] % np.array(levels)
-    settings = tiny.network("rank 2", {"model.head": "consistent"}).settings
-    train_step = TrainStep(
-        RetrievalModel(settings, Tree.of(labels, np.ones(items), False), comm), deepspeed=False
-    )
+    network = RetrievalModel(tiny.settings({}), Tree.of(labels, np.ones(items), False), comm)
+    train_step = TrainStep(network, deepspeed=False)
     events = np.random.default_rng(0).integers(0, items, 6000).astype(np.int32)
-    batch = Batches(Histories.packed(events, np.full(600, 10)), 6, 6000, 0).batch(
-        0, comm.rank, comm.world_size
-    )
+    batches = Batches(Histories.packed(events, np.full(600, 10)), 6, 6000, 0)
+    batch = batches.batch(0, comm.rank, comm.world_size)
     before = comm.meter.sent
     train_step.step(batch, 1)
     return comm.all_reduce(torch.tensor(comm.meter.sent - before)).item() / batch.targets
 
 
-def _measure(partition, head, way, comm):
+def _measure_case(comm, partition, head, variant):
     changes = tiny.HEADS[head] | {"train.kernels": "auto" if comm.device.type == "cpu" else "torch"}
-    changes |= {"table.format": "bf16"} if way == "bf16" else {}
+    if variant == "bf16":
+        changes |= {"table.format": "bf16"}
     network = tiny.network(partition, changes, comm)
-    train_step, batches = TrainStep(network, deepspeed=comm.world_size > 1), tiny.batches()
-    unit = batches.batch(0).targets / comm.world_size
-    loss = train_step.backward(batches.batch(0, comm.rank, comm.world_size), unit)
-    weight, logits = (comm.all_reduce(gradient * unit) for gradient in tiny.table_gradients(network))
+    train_step = TrainStep(network, deepspeed=comm.world_size > 1)
+    first_loss, gradients = _gradients(network, train_step)
+    if variant == "triton":  # its gradients exist only inside its step
+        network = tiny.network(partition, changes | {"train.kernels": "triton"}, comm)
+        train_step = TrainStep(network, deepspeed=comm.world_size > 1)
+    losses = [first_loss]
+    for step in range(3):
+        batch = tiny.batches().batch(step, comm.rank, comm.world_size)
+        losses.append(comm.all_reduce(train_step.step(batch, 0.3)).item())
+    shard_rows = comm.all_gather(torch.tensor(len(network.sharded_state()["weight"])))
+    return gradients | _rankings(network) | {"loss": losses, "rows": shard_rows.tolist()}
+
+
+def _gradients(network, train_step):
+    comm = network.comm
+    batch = tiny.batches().batch(0, comm.rank, comm.world_size)
+    grad_scale = batch.targets / comm.world_size
+    loss, handle = train_step.backward(batch, grad_scale)
+    own_part = torch.cat([gradient.flatten() for gradient in tiny.table_gradients(network, handle)])
+    table = comm.all_reduce(own_part * grad_scale)
     dense = torch.cat([parameter.grad.flatten() for parameter in network.parameters()])
     network.zero_grad()
-    if way == "triton":  # its gradients exist only inside its step
-        network = tiny.network(partition, changes | {"train.kernels": way}, comm)
-        train_step = TrainStep(network, deepspeed=comm.world_size > 1)
-    losses = [
-        comm.all_reduce(train_step.step(batches.batch(step, comm.rank, comm.world_size), 0.3)).item()
-        for step in range(3)
-    ]
-    ranker, histories = TopK(network), tiny.histories(users=7, seed=5)
-    lists = (each.rank(histories, 5, drop_seen=True) for each in (ranker, TopK(tiny.mixture(network))))
-    items, scores = map(np.concatenate, zip(*lists, strict=True))
+    return comm.all_reduce(loss).item(), {"dense": dense.tolist(), "table": table.tolist()}
+
+
+def _rankings(network):
+    histories = tiny.histories(users=7, seed=5)
+    ranker = TopK(network)
+    items, scores = ranker.rank(histories, 5, drop_seen=True)
+    rescored_items, rescored_scores = TopK(tiny.mixture(network)).rank(histories, 5, drop_seen=True)
     with torch.no_grad():
         given = log_probabilities(network.table, network.search(histories), np.arange(-1, 20).reshape(7, 3))
     return {
         "given": np.exp(given).ravel().tolist(),
-        "loss": [comm.all_reduce(loss).item(), *losses],
-        "dense": dense.tolist(),
-        "table": weight.flatten().tolist() + logits.tolist(),
-        "items": items.tolist(),
-        "scores": scores.ravel().tolist(),
+        "items": items.tolist() + rescored_items.tolist(),
+        "scores": np.append(scores, rescored_scores).tolist(),
         "metrics": metrics.means(metrics.model_ranks(ranker, histories, histories.item[:7], drop_seen=False)),
-        "rows": comm.all_gather(torch.tensor(len(network.sharded_state()["weight"]))).tolist(),
     }

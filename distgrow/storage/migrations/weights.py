@@ -9,7 +9,14 @@ from distgrow.storage import files
 from distgrow.storage.files import Location
 
 # Patterns of parameters' names before format 4, and what they are now.
-_RENAMED: dict[str, str] = {}
+_RENAMED = {
+    r"^encoder\.taps$": "encoder.conv_weight",
+    r"^(encoder\.blocks\.\d+)\.mix$": r"\1.out_proj",
+    r"^queries\.": "head.queries.",
+    r"^ratio\.non_preference$": "head.mlp.non_preference",
+    r"^ratio\.of_(item|user|time)\.": r"head.mlp.\1_proj.",
+    r"^ratio\.out\.": "head.mlp.out_proj.",
+}
 _BUFFER = "evaluator.order_matters"  # the only stored weight that is no parameter
 # The parts of those names, in the order in which a flat optimizer state holds the parameters.
 _ORDER = re.findall(
@@ -25,6 +32,7 @@ _ORDER = re.findall(
 
 
 def dense_weights(stored: Mapping[str, Tensor], manifest: Location) -> dict[str, Tensor]:
+    """The stored weights under today's names."""
     if files.format_of(manifest) >= 4:
         return dict(stored)
     return {_renamed(name): weight for name, weight in stored.items()}
@@ -52,4 +60,5 @@ def _renamed(name: str) -> str:
 
 
 def _place(name: str) -> list[int]:
+    """Sorts old names in the order of a flat optimizer state."""
     return [int(part) if part.isdecimal() else _ORDER.index(part) for part in name.split(".")]
