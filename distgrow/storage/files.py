@@ -1,28 +1,37 @@
-"""Local or remote files: writes that a crash cannot leave half done, and the version of what is stored."""
+"""Files that are local or in object storage, behind one set of functions.
+
+A `Location` is a `Path` or a `Remote`. Callers use the methods that both have, and this module for whatever
+the two do differently.
+"""
 
 from __future__ import annotations
 
-import fcntl
 import glob
 import json
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import pyarrow.fs
+
 from distgrow.errors import Damaged, UserError
 from distgrow.host_memory import nameless_file, path_of
+from distgrow.storage import drafts
+from distgrow.storage.drafts import UNFINISHED
 from distgrow.storage.remote import Remote
 
-FORMAT = 4
-UNFINISHED = ".unfinished"
+FORMAT = 4  # the version of all that is stored, which every JSON file records
 Location = Path | Remote
 PathOrUri = str | os.PathLike[str] | Remote  # as a user gives it
+
+
+def is_path_or_uri(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | Remote)
 
 
 def locate(name: PathOrUri) -> Location:
@@ -31,12 +40,70 @@ def locate(name: PathOrUri) -> Location:
     text = os.fspath(name)
     if text.startswith("file://"):
         return Path(unquote(urlsplit(text).path))
-    return Remote(text) if "://" in text else Path(text).expanduser()
+    if "://" in text:
+        return Remote(text)
+    return Path(text).expanduser()
 
 
 def absolute(location: Location) -> Location:
-    """Workers, and a caller that goes on, have working folders of their own."""
-    return location.absolute() if isinstance(location, Path) else location
+    """A location that means the same in another working folder, such as a worker's."""
+    return location if isinstance(location, Remote) else location.absolute()
+
+
+def beside(location: Location, name: str) -> Location:
+    """A location on the same storage that does not get in the way of writing `location` atomically."""
+    if isinstance(location, Remote):
+        return location / name
+    return location.absolute().with_name(name)
+
+
+def scratch_near(location: Location) -> Path | None:
+    """A folder for large working files, or None for the temporary folder.
+
+    `/tmp` is often memory, while the disk of an output must have room anyway.
+    """
+    if isinstance(location, Remote) or "TMPDIR" in os.environ:
+        return None
+    for parent in location.absolute().parents:
+        if parent.is_dir() and os.access(parent, os.W_OK):
+            return parent
+    return None
+
+
+def filesystem_of(location: Location) -> tuple[pyarrow.fs.FileSystem, str]:
+    """The location as pyarrow wants it: a file system, and a path in that."""
+    if isinstance(location, Remote):
+        return location.filesystem, location.key
+    return pyarrow.fs.LocalFileSystem(), str(location)
+
+
+def expand_glob(location: Location) -> list[Location]:
+    """The location itself, or what it matches if it is a local pattern."""
+    if isinstance(location, Remote) or location.exists():
+        return [location]
+    return [Path(match) for match in sorted(glob.glob(str(location), recursive=True))]
+
+
+def entries(folder: Location, pattern: str = "*") -> list[Location]:
+    """What a folder holds, sorted by name."""
+    found: list[Location] = [*folder.glob(pattern)]
+    return sorted(found, key=str)
+
+
+def holds_only(folder: Location, *names: str) -> bool:
+    """Whether a folder is absent, or has nothing but these names and what a crash has left."""
+    if not folder.exists():
+        return True
+    if not folder.is_dir():
+        return False
+    return all(entry.name in names or entry.name.endswith(UNFINISHED) for entry in entries(folder))
+
+
+def read_range(location: Location, start: int, size: int) -> bytes:
+    if isinstance(location, Remote):
+        return location.read_bytes(start, size)
+    with location.open("rb") as file:
+        return os.pread(file.fileno(), size, start)
 
 
 def fetched(location: Location, private: bool = False) -> AbstractContextManager[Path]:
@@ -46,26 +113,30 @@ def fetched(location: Location, private: bool = False) -> AbstractContextManager
     """
     if isinstance(location, Remote):
         return location.fetched()
-    return _copied(location) if private else nullcontext(location)
+    return _private_copy(location) if private else nullcontext(location)
 
 
 @contextmanager
-def _copied(path: Path) -> Iterator[Path]:
-    with nameless_file(path.stat().st_size) as copy:
-        shutil.copyfile(path, path_of(copy))
-        yield path_of(copy)
+def _private_copy(path: Path) -> Iterator[Path]:
+    with nameless_file(path.stat().st_size) as file:
+        shutil.copyfile(path, path_of(file))
+        yield path_of(file)
 
 
-def beside(location: Location, name: str) -> Location:
-    """A name that is where `location` is or will be, without being in its way."""
-    return location / name if isinstance(location, Remote) else location.absolute().with_name(name)
-
-
-def scratch_near(location: Location) -> Path | None:
-    """A folder for large working files. `/tmp` is often memory, and the output's disk must have room."""
-    if isinstance(location, Remote) or "TMPDIR" in os.environ:
-        return None
-    return next((up for up in location.absolute().parents if up.is_dir() and os.access(up, os.W_OK)), None)
+@contextmanager
+def atomic(location: Location) -> Iterator[Path]:
+    """Yield a draft path for a file or a flat folder, which becomes `location` only if the block succeeds."""
+    try:
+        if isinstance(location, Remote):
+            with tempfile.TemporaryDirectory(prefix="distgrow-") as scratch:
+                draft = Path(scratch, "draft")
+                yield draft
+                location.upload(draft)
+        else:
+            with drafts.replacing(location) as draft:
+                yield draft
+    except OSError as error:
+        raise UserError(f"Cannot write {location}: {error}") from error
 
 
 @contextmanager
@@ -75,98 +146,16 @@ def growing(location: Location) -> Iterator[Path]:
         yield location
         return
     with tempfile.TemporaryDirectory(prefix="distgrow-") as scratch:
+        local = Path(scratch, location.name)
         try:
-            yield Path(scratch, location.name)
+            yield local
         finally:
             with suppress(OSError):
-                location.upload(Path(scratch, location.name))
-
-
-def entries(folder: Location, pattern: str = "*") -> list[Location]:
-    found: list[Location] = [*folder.glob(pattern)]
-    return sorted(found, key=str)
-
-
-def holds_only(folder: Location, *names: str) -> bool:
-    """Whether a folder is absent, or has nothing but these names and what a crash has left."""
-    if not folder.exists():
-        return True
-    return folder.is_dir() and all(e.name in names or e.name.endswith(UNFINISHED) for e in entries(folder))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextmanager
-def atomic(location: Location) -> Iterator[Path]:
-    """Yield a draft path for a file or a flat folder, which becomes `location` only if the block succeeds."""
-    try:
-        if isinstance(location, Remote):
-            with tempfile.TemporaryDirectory(prefix="distgrow-") as scratch:
-                yield Path(scratch, "draft")
-                location.upload(Path(scratch, "draft"))
-            return
-        target = Path(os.path.realpath(location))  # a link stays, and what it leads to is replaced
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_folder(target) as folder:
-            draft = folder / "draft"
-            yield draft
-            _copy_access(target, draft)
-            for written in [*draft.glob("*"), draft]:
-                flush(written)
-            draft.replace(target)
-            flush(target.parent)
-    except OSError as error:
-        raise UserError(f"Cannot write {location}: {error}") from error
-
-
-@contextmanager
-def _draft_folder(target: Path) -> Iterator[Path]:
-    """Each writer has its own, and holds a lock on it. One that nobody holds was left by a crash."""
-    start = f".{target.name[:100]}."
-    for left in target.parent.glob(f"{glob.escape(start)}draft-*{UNFINISHED}"):
-        with suppress(OSError), _opened(left) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(left)
-    token = uuid.uuid4().hex[:12]
-    folder = target.with_name(f"{start}{token}{UNFINISHED}")
-    folder.mkdir(0o700 if target.exists() else 0o777)  # the file that it replaces may be private
-    with _opened(folder) as descriptor:
-        try:
-            with suppress(OSError):  # without locks, nobody removes it either
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            folder = folder.rename(target.with_name(f"{start}draft-{token}{UNFINISHED}"))
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _copy_access(target: Path, draft: Path) -> None:
-    """What replaces a file gets its mode, and its owner and group where that is allowed."""
-    if not target.exists():
-        return
-    if not (target.is_file() or target.is_dir()):
-        raise OSError("it is no ordinary file")
-    status = target.stat()
-    for owner in (-1, status.st_uid):
-        with suppress(OSError):
-            os.chown(draft, owner, status.st_gid)
-    shutil.copymode(target, draft)
+                location.upload(local)
 
 
 def remove(location: Location) -> None:
+    """Remove a file or a whole folder, if it exists."""
     if isinstance(location, Remote):
         location.remove()
     elif location.is_dir() and not location.is_symlink():
@@ -176,37 +165,47 @@ def remove(location: Location) -> None:
 
 
 def copy(source: Location, target: Location) -> None:
-    """A file or a folder. What `atomic` has written never changes, so locally it is only linked."""
+    """Copy a file or a folder. Manifests go last, since they say that the rest is there."""
     if source.is_dir():
         for entry in sorted(entries(source), key=lambda entry: entry.name.endswith(".json")):
             copy(entry, target / entry.name)
         return
     with fetched(source) as path, atomic(target) as draft:
-        try:
-            (os.link if path is source and path.suffix != ".jsonl" else shutil.copyfile)(path, draft)
-        except OSError:  # another file system, or one without links
-            shutil.copyfile(path, draft)
+        # What `atomic` has written never changes, so a link will do. An event log grows.
+        if isinstance(source, Path) and source.suffix != ".jsonl":
+            with suppress(OSError):  # another file system, or one without links
+                os.link(path, draft)
+                return
+        shutil.copyfile(path, draft)
 
 
 def write_json(location: Location, content: dict[str, Any]) -> None:
+    """Write a JSON object atomically, with today's `format`."""
     with atomic(location) as draft:
         draft.write_text(json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
 
 
-def format_of(location: Location) -> int:
-    """Of a JSON file that `read_json` accepts."""
-    read_json(location)
-    return int(json.loads(location.read_bytes())["format"])
-
-
 def read_json(location: Location) -> dict[str, Any]:
+    """What `write_json` was given. A file of a newer format is refused."""
+    content, _ = _read_versioned(location)
+    return content
+
+
+def format_of(location: Location) -> int:
+    """The format of a file that `read_json` accepts."""
+    _, version = _read_versioned(location)
+    return version
+
+
+def _read_versioned(location: Location) -> tuple[dict[str, Any], int]:
     try:
-        content: dict[str, Any] = json.loads(location.read_bytes())
-        newer = (version := content.pop("format")) > FORMAT
+        content = json.loads(location.read_bytes())
+        version = content.pop("format")
+        is_newer = version > FORMAT
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{location} is missing or damaged, or distgrow did not write it.") from error
-    if newer:
+    if is_newer:
         raise UserError(
             f"{location} has format {version}, and this distgrow reads up to {FORMAT}. Upgrade it."
         )
-    return content
+    return content, int(version)

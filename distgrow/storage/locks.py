@@ -1,4 +1,8 @@
-"""One writer at a time in a folder. A claim dies with its process."""
+"""One writer at a time in a folder: by a file lock, or in object storage by a lease.
+
+Either way, the writer has a file named by a random token in the folder `LEASES`, which its workers `check`.
+Neither a lock nor a lease outlives its process.
+"""
 
 import random
 import threading
@@ -6,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import filelock
 
@@ -14,103 +19,122 @@ from distgrow.storage import files
 from distgrow.storage.files import Location
 from distgrow.storage.remote import Remote
 
-NAMES = LOCK, LEASES = ".lock", ".claims"
-BEAT = 1.2  # seconds; GCS takes one write a second to an object
-SILENCE = 8.0
+LOCK = ".lock"
+LEASES = ".claims"
+NAMES = (LOCK, LEASES)
+RENEWAL_SECONDS = 1.2  # GCS takes one write a second to an object
+EXPIRY_SECONDS = 8.0  # a lease that is not renewed for so long is a dead process's
+_LOCK_RETRY_SECONDS = 0.2
+
+
+class _Busy(Exception):
+    """Another process is the folder's writer. It may be tried again within `retry_seconds`."""
+
+    def __init__(self, retry_seconds: float) -> None:
+        self.retry_seconds = retry_seconds
 
 
 @contextmanager
 def locked(folder: Location, wait: bool = False) -> Iterator[str]:
-    """Yields a token for `check`."""
+    """Be the folder's only writer within the block. Yields the token for `check`."""
     with ExitStack() as stack:
         while True:
+            token = uuid.uuid4().hex
+            attempt = _lease(folder, token) if isinstance(folder, Remote) else _file_lock(folder, token)
             try:
-                token = stack.enter_context(_locked(folder))
+                stack.enter_context(attempt)
                 break
-            except _Taken:
+            except _Busy as busy:
                 if not wait:
                     raise UserError(f"Another distgrow is training in {folder}, or writing there.") from None
-                time.sleep(random.uniform(0, 2 * BEAT if isinstance(folder, Remote) else 0.2))
+                time.sleep(random.uniform(0, busy.retry_seconds))
         yield token
 
 
-class _Taken(Exception):
-    pass
-
-
-@contextmanager
-def _locked(folder: Location) -> Iterator[str]:
-    token = uuid.uuid4().hex
-    mine = folder / LEASES / token
-    if isinstance(mine, Remote):
-        with _beating(mine):
-            if _anyone_else_beats(folder, mine):
-                raise _Taken
-            yield token
-        return
-    mine.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(mine.parents[1] / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise _Taken from None
-    with held:
-        for dead in mine.parent.iterdir():
-            dead.unlink()
-        mine.touch()
-        try:
-            yield token
-        finally:
-            mine.unlink(missing_ok=True)
-
-
 def check(folder: Location, token: str | None) -> None:
-    """Workers on other nodes outlive a killed command for a moment. They must not write over its heir."""
+    """Refuse to go on if the token is no longer the writer's.
+
+    Workers on other nodes outlive a killed command for a moment, and must not overwrite the next one's files.
+    """
     if token is not None and not (folder / LEASES / token).exists():
         raise UserError(f"Another distgrow has taken over {folder}.")
 
 
 @contextmanager
-def _beating(mine: Remote) -> Iterator[None]:
-    """Object storage has no locks, so a claim is an object whose content keeps changing."""
-    done = threading.Event()
+def _file_lock(folder: Path, token: str) -> Iterator[None]:
+    tokens = folder / LEASES
+    tokens.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise _Busy(_LOCK_RETRY_SECONDS) from None
+    with lock:
+        for stale in tokens.iterdir():
+            stale.unlink()
+        (tokens / token).touch()
+        try:
+            yield
+        finally:
+            (tokens / token).unlink(missing_ok=True)
 
-    def beat() -> None:
-        while not done.wait(BEAT):
+
+@contextmanager
+def _lease(folder: Remote, token: str) -> Iterator[None]:
+    """Object storage has no locks. A lease is an object that its holder keeps rewriting while it lives."""
+    lease = folder / LEASES / token
+    with _kept_renewed(lease):
+        if _another_lease_is_live(folder, lease):
+            raise _Busy(2 * RENEWAL_SECONDS)
+        yield
+
+
+@contextmanager
+def _kept_renewed(lease: Remote) -> Iterator[None]:
+    released = threading.Event()
+
+    def renew() -> None:
+        while not released.wait(RENEWAL_SECONDS):
             with suppress(OSError):
-                if not mine.exists():  # it was given up for dead
+                if not lease.exists():  # another process found it expired
                     return
-                mine.write_bytes(uuid.uuid4().bytes)
+                lease.write_bytes(uuid.uuid4().bytes)
 
     try:
-        mine.touch()
+        lease.touch()
     except OSError as error:
-        raise UserError(f"Cannot write {mine}: {error}") from error
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+        raise UserError(f"Cannot write {lease}: {error}") from error
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
     try:
         yield
     finally:
-        done.set()
-        heart.join()
+        released.set()
+        renewer.join()
         with suppress(OSError):
-            mine.remove()
+            lease.remove()
 
 
-def _anyone_else_beats(folder: Location, mine: Location) -> bool:
-    """Contents are compared, never clocks, which differ between machines."""
+def _another_lease_is_live(folder: Remote, own: Remote) -> bool:
+    """Watch the other leases until one is renewed, or all have expired and are removed.
 
-    def others() -> dict[Location, bytes]:
-        found = {}
-        for claim in set(files.entries(folder / LEASES)) - {mine}:
-            with suppress(FileNotFoundError):
-                found[claim] = claim.read_bytes()
-        return found
-
-    before, deadline = others(), time.monotonic() + SILENCE
-    while before and time.monotonic() < deadline:
-        time.sleep(BEAT / 2)
-        if any(before.get(claim, content) != content for claim, content in others().items()):
-            return True
-    for dead in before:
-        files.remove(dead)
+    Contents are compared, never clocks, which differ between machines.
+    """
+    at_first = _other_leases(folder, own)
+    deadline = time.monotonic() + EXPIRY_SECONDS
+    while at_first and time.monotonic() < deadline:
+        time.sleep(RENEWAL_SECONDS / 2)
+        for lease, content in _other_leases(folder, own).items():
+            if lease in at_first and content != at_first[lease]:
+                return True
+    for expired in at_first:
+        files.remove(expired)
     return False
+
+
+def _other_leases(folder: Remote, own: Remote) -> dict[Location, bytes]:
+    contents = {}
+    for lease in files.entries(folder / LEASES):
+        if lease != own:
+            with suppress(FileNotFoundError):
+                contents[lease] = lease.read_bytes()
+    return contents

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import BinaryIO, ParamSpec, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs
@@ -23,30 +23,32 @@ from distgrow.errors import UserError
 from distgrow.host_memory import path_of
 from distgrow.storage.uris import Uri, redacted, without_secrets
 
+P = ParamSpec("P")
 T = TypeVar("T")
-_BLOCK = 16 << 20
-_PASSING = (
+_DOWNLOAD_BUFFER_BYTES = 16 << 20
+_TRANSIENT_ERRORS = (
     "NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|UNKNOWN|UNAVAILABLE|curlCode"
     "|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED"  # GCS takes one write a second to an object
 )
-_REWRITES = 5  # that one reading of an object outlasts
+_GCS_READ_ATTEMPTS = 5
 
 
-def _patiently(call: Callable[..., T], *arguments: Any) -> T:
-    """Sit out an outage."""
+def _with_retries(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Repeat a call through an outage, for up to `DISTGROW_OUTAGE_SECONDS`."""
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_message(match=f"(?s).*({_PASSING})"),
+        retry=tenacity.retry_if_exception_message(match=f"(?s).*({_TRANSIENT_ERRORS})"),
         stop=tenacity.stop_after_delay(float(os.environ.get("DISTGROW_OUTAGE_SECONDS", 120))),
         wait=tenacity.wait_exponential(0.2, max=5),
         reraise=True,
     )
-    return retrying(call, *arguments)
+    return retrying(call, *args, **kwargs)
 
 
 @functools.cache
-def _opened(root: str, process: int) -> tuple[pyarrow.fs.FileSystem, PurePosixPath]:
-    """A fork must not share its parent's connections."""
-    if (uri := Uri.of(root)) is None:
+def _connect(root: str, pid: int) -> tuple[pyarrow.fs.FileSystem, PurePosixPath]:
+    """A URI's file system, and its path in that. `pid` keeps a fork from sharing its parent's connections."""
+    uri = Uri.of(root)
+    if uri is None:
         raise UserError("A URI starts with its scheme, such as s3://.")
     try:
         filesystem, path = pyarrow.fs.FileSystem.from_uri(uri.escaped)
@@ -57,7 +59,10 @@ def _opened(root: str, process: int) -> tuple[pyarrow.fs.FileSystem, PurePosixPa
 
 @dataclass(frozen=True, order=True, repr=False)
 class Remote:
-    """The part of `Path`'s interface that distgrow uses. An object appears whole or not at all."""
+    """A path in object storage, with the part of `Path`'s interface that distgrow uses.
+
+    An object appears whole or not at all. As text, it has none of its URI's credentials or options.
+    """
 
     root: str  # a URI, as the user gave it
     below: PurePosixPath = PurePosixPath()  # noqa: RUF009
@@ -69,12 +74,20 @@ class Remote:
         return "/".join([without_secrets(self.root).rstrip("/"), *self.below.parts])
 
     @property
+    def has_secrets(self) -> bool:
+        """Whether its URI has credentials or options."""
+        return self.root.rstrip("/") != without_secrets(self.root).rstrip("/")
+
+    @property
     def filesystem(self) -> pyarrow.fs.FileSystem:
-        return _opened(self.root, os.getpid())[0]
+        filesystem, _ = _connect(self.root, os.getpid())
+        return filesystem
 
     @property
     def key(self) -> str:
-        return str(_opened(self.root, os.getpid())[1] / self.below)
+        """Its path in the `filesystem`, from the bucket on."""
+        _, root_path = _connect(self.root, os.getpid())
+        return str(root_path / self.below)
 
     @property
     def name(self) -> str:
@@ -85,7 +98,7 @@ class Remote:
         return bool(self.filesystem.type_name == "gcs")
 
     def _info(self) -> pyarrow.fs.FileInfo:
-        return _patiently(self.filesystem.get_file_info, self.key)
+        return _with_retries(self.filesystem.get_file_info, self.key)
 
     def exists(self) -> bool:
         return bool(self._info().type != pyarrow.fs.FileType.NotFound)
@@ -97,17 +110,18 @@ class Remote:
         return bool(self._info().type == pyarrow.fs.FileType.Directory)
 
     def iterdir(self) -> Iterator[Remote]:
-        """GCS lists a folder only through the objects below it."""
-        inside = pyarrow.fs.FileSelector(self.key, allow_not_found=True, recursive=self._is_gcs)
-        entries = _patiently(self.filesystem.get_file_info, inside)
-        below = (PurePosixPath(entry.path).relative_to(self.key).parts for entry in entries)
-        return (self / name for name in dict.fromkeys(parts[0] for parts in below if parts))
+        # GCS lists a folder only through the objects below it.
+        selector = pyarrow.fs.FileSelector(self.key, allow_not_found=True, recursive=self._is_gcs)
+        entries = _with_retries(self.filesystem.get_file_info, selector)
+        relative_paths = [PurePosixPath(entry.path).relative_to(self.key) for entry in entries]
+        names = dict.fromkeys(path.parts[0] for path in relative_paths if path.parts)
+        return (self / name for name in names)
 
     def glob(self, pattern: str) -> Iterator[Remote]:
         return (entry for entry in self.iterdir() if fnmatch.fnmatch(entry.name, pattern))
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder exists once it has an object."""
+        """Nothing to do: a folder exists once it has an object."""
 
     def read_bytes(self, start: int = 0, size: int | None = None) -> bytes:
         def read() -> bytes:
@@ -115,32 +129,32 @@ class Remote:
                 file.seek(start)
                 return bytes(file.read(size))
 
-        # GCS pins a reading to one version of the object, which is gone if it is rewritten just then.
-        for _ in range(_REWRITES if self._is_gcs else 0):
-            with suppress(FileNotFoundError):
-                return _patiently(read)
-            if not self.exists():
-                break
-        return _patiently(read)
+        if self._is_gcs:
+            # GCS pins a reading to one version of the object, which is gone if it is rewritten just then.
+            for _ in range(_GCS_READ_ATTEMPTS):
+                with suppress(FileNotFoundError):
+                    return _with_retries(read)
+                if not self.exists():
+                    break
+        return _with_retries(read)
 
     def write_bytes(self, content: bytes) -> None:
         def write() -> None:
             with self.filesystem.open_output_stream(self.key, compression=None) as file:
                 file.write(content)
 
-        _patiently(write)
+        _with_retries(write)
 
     def touch(self) -> None:
         self.write_bytes(b"")
 
     def upload(self, source: Path) -> None:
-        """A file, or a flat folder, whose JSON files go last: they say that the rest is there."""
+        """Upload a file or a flat folder. Manifests go last, since they say that the rest is there."""
         if source.is_dir():
             for inner in sorted(source.iterdir(), key=lambda inner: inner.suffix == ".json"):
                 (self / inner.name).upload(inner)
             return
-        copy = functools.partial(pyarrow.fs.copy_files, destination_filesystem=self.filesystem)
-        _patiently(copy, str(source), self.key)
+        _with_retries(pyarrow.fs.copy_files, str(source), self.key, destination_filesystem=self.filesystem)
 
     def remove(self) -> None:
         is_folder = self.is_dir()
@@ -149,8 +163,10 @@ class Remote:
                 entry.remove()
             is_folder = self.is_dir()
         with suppress(FileNotFoundError):
-            if is_folder or self.exists():
-                _patiently(self.filesystem.delete_dir if is_folder else self.filesystem.delete_file, self.key)
+            if is_folder:
+                _with_retries(self.filesystem.delete_dir, self.key)
+            elif self.exists():
+                _with_retries(self.filesystem.delete_file, self.key)
 
     @contextmanager
     def fetched(self) -> Iterator[Path]:
@@ -158,25 +174,23 @@ class Remote:
         info = self._info()
         if not info.is_file:
             raise FileNotFoundError("there is no such object")
-        version = hashlib.sha256(
-            f"{os.getuid()} {self.root} {self.below} {info.size} {info.mtime_ns}".encode()
-        ).hexdigest()
-        shared = Path(tempfile.gettempdir(), f"distgrow-{version}")
+        version = f"{os.getuid()} {self.root} {self.below} {info.size} {info.mtime_ns}"
+        shared = Path(tempfile.gettempdir(), f"distgrow-{hashlib.sha256(version.encode()).hexdigest()}")
         with open(os.open(shared, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as copy:
-
-            def download() -> None:
-                copy.seek(0)
-                with self.filesystem.open_input_stream(self.key, compression=None) as source:
-                    shutil.copyfileobj(source, copy, _BLOCK)
-                copy.flush()
-
             if os.fstat(copy.fileno()).st_uid != os.getuid():
                 raise PermissionError(f"{shared} belongs to another user")
+            # The first to get the lock downloads. Those who have opened the file by then find it complete.
             fcntl.flock(copy, fcntl.LOCK_EX)
             try:
                 if os.fstat(copy.fileno()).st_size != info.size:
-                    _patiently(download)
+                    _with_retries(self._download, copy)
             finally:
                 shared.unlink(missing_ok=True)
                 fcntl.flock(copy, fcntl.LOCK_UN)
             yield path_of(copy)
+
+    def _download(self, target: BinaryIO) -> None:
+        target.seek(0)
+        with self.filesystem.open_input_stream(self.key, compression=None) as source:
+            shutil.copyfileobj(source, target, _DOWNLOAD_BUFFER_BYTES)
+        target.flush()

@@ -14,7 +14,10 @@ _BASE64 = r"^\+[A-Za-z0-9+/]{15,}={0,2}$"
 
 
 class CsvWriter:
-    """Puts an apostrophe before text that a spreadsheet would run, even if it has one, so no two merge."""
+    """A CSV writer that puts an apostrophe before text that a spreadsheet would run as a formula.
+
+    Such text gets one even if it starts with some already, so that no two ids merge.
+    """
 
     def __init__(self, path: str | Path, schema: pa.Schema) -> None:
         self._writer = pyarrow.csv.CSVWriter(str(path), schema)
@@ -27,9 +30,10 @@ class CsvWriter:
         self._writer.close()
 
     def write_table(self, table: pa.Table) -> None:
-        self._writer.write_table(pa.table(list(map(self._as_text, table.columns)), schema=table.schema))
+        columns = [self._escaped(column) for column in table.columns]
+        self._writer.write_table(pa.table(columns, schema=table.schema))
 
-    def _as_text(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    def _escaped(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if column.type not in (pa.string(), pa.large_string()):
             return column
         is_formula = pc.match_substring_regex(column, f"(?s){_FORMULA}")

@@ -15,16 +15,18 @@ _WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": CsvWriter}
 
 
 def check_name(path: files.Location) -> str:
-    """Returns its ending."""
-    if (ending := Path(path.name).suffix.lower()) not in _WRITERS or path.is_dir():
+    """Refuse a name that no writer serves. Returns its ending."""
+    ending = Path(path.name).suffix.lower()
+    if ending not in _WRITERS or path.is_dir():
         raise UserError(f"--out must be a file whose name ends in {' or '.join(_WRITERS)}, not {path}.")
     return ending
 
 
 def write(tables: Iterator[pa.Table], path: files.Location) -> int:
-    """Returns the number of rows. A failure leaves any earlier file of that name as it was."""
+    """Write one table or more, and return the number of rows. A failure leaves an earlier file intact."""
     ending = check_name(path)
-    first, rows = next(tables), 0
+    first = next(tables)
+    rows = 0
     with files.atomic(path) as draft, _WRITERS[ending](str(draft), first.schema) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)

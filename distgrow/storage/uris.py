@@ -16,6 +16,8 @@ _URI = re.compile(
 
 
 class Uri(NamedTuple):
+    """The parts of `scheme://credentials@path?options`. Those that it lacks are empty."""
+
     scheme: str
     credentials: str
     path: str  # from the bucket on
@@ -23,23 +25,32 @@ class Uri(NamedTuple):
 
     @staticmethod
     def of(text: str) -> "Uri | None":
+        """The first URI in a text, such as an argument of the command."""
         match = _URI.search(text)
-        return None if match is None else Uri(*(part or "" for part in match.groups()))
+        return None if match is None else Uri(*match.groups(default=""))
 
     @property
     def shown(self) -> str:
+        """The form for messages."""
         return f"{self.scheme}://{self.path}"
 
     @property
     def secrets(self) -> list[str]:
         """The parts that `shown` leaves out."""
-        return [part for part in (f"{self.credentials}@", f"?{self.options}") if len(part) > 1]
+        secrets = []
+        if self.credentials:
+            secrets.append(f"{self.credentials}@")
+        if self.options:
+            secrets.append(f"?{self.options}")
+        return secrets
 
     @property
     def escaped(self) -> str:
-        """People write keys with spaces and accents, and secrets with slashes, as they are."""
-        user, colon, secret = self.credentials.partition(":")
-        credentials = f"{quote(user, safe='%')}{colon}{quote(secret, safe='%')}@" if self.credentials else ""
+        """The form for pyarrow. People write keys with spaces, and secrets with slashes, as they are."""
+        credentials = ""
+        if self.credentials:
+            user, colon, secret = self.credentials.partition(":")
+            credentials = f"{quote(user, safe='%')}{colon}{quote(secret, safe='%')}@"
         rest = f"{self.path}?{self.options}" if self.options else self.path
         return f"{self.scheme}://{credentials}{quote(rest, safe='%/:?&=@+,;[]')}"
 
@@ -52,8 +63,12 @@ def without_secrets(name: str) -> str:
 
 def redacted(message: str, names: Iterable[str]) -> str:
     """A message that may quote these names, without the secrets of the URIs among them."""
-    for uri in filter(None, map(Uri.of, names)):
-        for form in filter(None, (uri, Uri.of(uri.escaped))):
-            for secret in form.secrets:
-                message = message.replace(secret, "").replace(repr(secret)[1:-1], "")
+    for name in names:
+        uri = Uri.of(name)
+        if uri is None:
+            continue
+        escaped = Uri.of(uri.escaped) or uri
+        for secret in uri.secrets + escaped.secrets:
+            as_in_repr = repr(secret)[1:-1]
+            message = message.replace(secret, "").replace(as_in_repr, "")
     return message

@@ -11,10 +11,14 @@ import pytest
 import distgrow
 from tests.launch.commands import COPY, DISTGROW, LONG, ONE_THREAD, s3_environment
 
+pytestmark = pytest.mark.slow
+
 ENVIRONMENT = ONE_THREAD | s3_environment("127.0.0.1")
-LIST = (
-    "import sys; from distgrow.storage.files import *; print(*(each.name for each in entries(locate(sys.argv[1]))))"
-)
+LIST = """
+import sys
+from distgrow.storage import files
+print(*(entry.name for entry in files.entries(files.locate(sys.argv[1]))))
+"""
 WAIT = """
 import socket, time
 while socket.socket().connect_ex(("127.0.0.1", 9000)): time.sleep(0.05)
@@ -22,10 +26,13 @@ while socket.socket().connect_ex(("127.0.0.1", 9000)): time.sleep(0.05)
 
 
 class Server:
-    """It keeps its objects in a folder, so they outlast an outage."""
+    """An object store that can be stopped. It keeps its objects in a folder, so they outlast an outage."""
 
     def __init__(self, prefix, command, folder, uri):
-        self.prefix, self._command, self.folder, self._uri = prefix, command, folder, uri
+        self.prefix = prefix
+        self.folder = folder
+        self._command = command
+        self._uri = uri
         self._bucket = folder / ("bucket" if uri.startswith("s3") else ".cloudstorage/bucket")
         self.up()
 
@@ -89,7 +96,8 @@ def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(server, shop,
     assert endless.returncode == 2 and "is unharmed" in error and "Traceback" not in error, error
     server.up()
 
-    before, resumed = server.steps(), server.start(*train)  # the claim that was left behind blocks nothing
+    before = server.steps()
+    resumed = server.start(*train)  # the lease that was left behind blocks nothing
     wait_for(lambda: server.steps() - before or resumed.poll() is not None)
     server.down()
     time.sleep(2)
@@ -106,7 +114,8 @@ def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(server, shop,
     said = server.run(*DISTGROW, "recommend", server.uri("run"), "--all", "--out", server.uri("top.parquet"))
     assert "://bucket/top.parquet." in said[0] and not any(sign in "".join(said) for sign in "@?")
     server.run(sys.executable, "-c", COPY, server.uri("top.parquet"), tmp_path / "top.parquet")
-    found, wanted = pq.read_table(tmp_path / "top.parquet"), distgrow.load(tmp_path / "local").recommend()
+    found = pq.read_table(tmp_path / "top.parquet")
+    wanted = distgrow.load(tmp_path / "local").recommend()
     assert found.drop_columns("score") == wanted.drop_columns("score")
     assert found["score"].to_numpy() == pytest.approx(wanted["score"].to_numpy(), abs=1e-5)
 
@@ -121,13 +130,13 @@ def test_a_sweep_in_a_bucket_leaves_a_usable_winner(server, shop, tmp_path):
     assert len(pq.read_table(tmp_path / "top.parquet")) == 12_000
 
 
-CLAIM = """
-import sys
+HOLD_LEASE = """
+import sys, time
 from distgrow.storage import files
 from distgrow.storage.locks import locked
 with locked(files.locate(sys.argv[1])):
     print("mine", flush=True)
-    import time; time.sleep(100)
+    time.sleep(100)
 """
 
 
@@ -135,7 +144,7 @@ def test_a_second_writer_in_a_bucket_is_refused_and_mistakes_are_named(server, s
     def refusal(*arguments):
         return server.run(*DISTGROW, *arguments, status=2)[1]
 
-    first = server.start(sys.executable, "-c", CLAIM, server.uri("run"))
+    first = server.start(sys.executable, "-c", HOLD_LEASE, server.uri("run"))
     try:
         assert first.stdout.readline() == "mine\n"
         for verb in ("train", "prepare"):
@@ -145,7 +154,8 @@ def test_a_second_writer_in_a_bucket_is_refused_and_mistakes_are_named(server, s
         first.communicate()
     assert "No file was found at" in refusal("prepare", server.uri("none"), "--out", server.uri("x"))
     assert "Cannot write" in refusal("prepare", shop, "--out", server.uri("x", "other"))
-    server.run(sys.executable, "-c", COPY, shop, log := server.uri("log.parquet"))
+    log = server.uri("log.parquet")
+    server.run(sys.executable, "-c", COPY, shop, log)
     assert "also an input" in refusal("recommend", trained, "--history", log, "--out", log)
 
 

@@ -20,11 +20,9 @@ SECRET = "s3://key:Hush?Hush/Hush@bucket/run?secret_key=Hush"
 def test_any_secret_is_hidden_and_passed_on_whole(secret, options):
     text = f"s3://key:X{secret}@bucket/a b{options}"
     parsed = urlsplit(Uri.of(text).escaped)
-    assert (parsed.hostname, unquote(parsed.password), unquote(parsed.path)) == (
-        "bucket",
-        f"X{secret}",
-        "/a b",
-    )
+    assert parsed.hostname == "bucket"
+    assert unquote(parsed.password) == f"X{secret}"
+    assert unquote(parsed.path) == "/a b"
     assert str(files.locate(text) / "c") == "s3://bucket/a b/c"
     assert "X" not in redacted(f"{text} and {Uri.of(text).escaped} and {text!r}", [f"--out={text}"])
 
