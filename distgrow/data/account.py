@@ -7,50 +7,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data import outliers
-from distgrow.data.encoding import NO_ID
 from distgrow.data.prepared import Prepared
 from distgrow.messages import logger
 
+_TRAILING_ZEROS = r"\.0+(?!\d)|(\.\d+?)0+(?!\d)"
+
 
 def announce(data: Prepared) -> None:
-    summary = data.summary()
+    """Log everything that a user should know of their log."""
     notes = data.notes
-    logger.info("Read {events:,} events of {users:,} users on {items:,} items.".format(**summary))
-    chosen = [f"{role} {' or '.join(map(repr, names))}" for role, names in notes.get("columns", {}).items()]
-    if chosen:
-        logger.info("Columns: %s.", ", ".join(chosen))
-    if summary["order"] == "file":
-        logger.warning(
-            "No time column was found, so events are taken in file order. --time-column names one."
-        )
-    elif chosen:
-        first, last = map(_shown, pc.min_max(data.time).values())
-        way = f", read {notes['dates']}" if "dates" in notes else ""
-        logger.info("Times run from %s to %s%s.", first, last, way)
+    logger.info("Read %s.", _in_words(data.counts_as_read()))
+    _announce_columns(data)
     announce_dropped(data)
-    if notes.get("duplicates"):
+    if notes["duplicates"]:
         logger.warning(
             f"{notes['duplicates']:,} rows are duplicates of others, in user, item, time and type. "
             "They count once."
         )
-    if "filtered" in notes:
-        why = ", ".join(f"{count:,} {reason}" for reason, count in notes["filtered"].items())
-        kept = "Kept {events:,} events of {users:,} users on {items:,} items.".format(**data.counts())
-        logger.info("Filtered out %s. %s", why, kept)
-    if "vectors" in notes:
-        logger.info("Read vectors of {:,} items, {:,} of which have no event.".format(*notes["vectors"]))
-    _announce_outliers(data)
+    if notes["filtered"]:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in notes["filtered"].items())
+        logger.info("Filtered out %s. Kept %s.", reasons, _in_words(data.counts()))
+    if notes["vectors"] is not None:
+        described, without_events = notes["vectors"]
+        logger.info(f"Read vectors of {described:,} items, {without_events:,} of which have no event.")
+    _announce_bots(data)
+    _announce_late_clocks(data)
 
 
 def announce_dropped(data: Prepared) -> None:
+    """Warn of the rows that gave no event, and of an id column that is mostly empty."""
     notes = data.notes
     if data.dropped:
-        reasons = notes.get("dropped", {NO_ID: data.dropped})
-        why = "; ".join(f"{reason}: {count:,}" for reason, count in reasons.items())
-        problem = f" {notes['problem']}." if notes.get("problem") else ""
-        logger.warning("Dropped %d rows (%s).%s", data.dropped, why, problem)
-    rows = data.summary()["events"] + data.dropped
-    for role, blank in notes.get("blank", {}).items():
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in notes["dropped"].items())
+        problem = f" {notes['problem']}." if notes["problem"] else ""
+        logger.warning("Dropped %d rows (%s).%s", data.dropped, reasons, problem)
+    rows = data.counts_as_read()["events"] + data.dropped
+    for role, blank in notes["blank"].items():
         if blank > rows / 2:
             name = notes["columns"][role][0]
             logger.warning(
@@ -59,22 +51,49 @@ def announce_dropped(data: Prepared) -> None:
             )
 
 
-def _announce_outliers(data: Prepared) -> None:
+def _announce_columns(data: Prepared) -> None:
+    notes = data.notes
+    chosen = [f"{role} {' or '.join(map(repr, names))}" for role, names in notes["columns"].items()]
+    if chosen:
+        logger.info("Columns: %s.", ", ".join(chosen))
+    if not data.has_times:
+        logger.warning(
+            "No time column was found, so events are taken in file order. --time-column names one."
+        )
+    elif chosen:
+        extremes = pc.min_max(data.time)
+        date_order = f", read {notes['dates']}" if notes["dates"] else ""
+        logger.info(
+            "Times run from %s to %s%s.", _shown(extremes["min"]), _shown(extremes["max"]), date_order
+        )
+
+
+def _announce_bots(data: Prepared) -> None:
     lengths = np.diff(data.offsets)
     capped = outliers.capped(lengths)
-    if len(heavy := np.flatnonzero(capped < lengths)):
-        top = int(lengths.argmax())
-        others = f", and {len(heavy) - 1} more are like it" if len(heavy) > 1 else ""
-        logger.warning(
-            f"User {data.user_ids[top]} has {lengths[top]:,} events, as a bot would{others}. "
-            f"Only the latest {capped[top]:,} of such a user are learned and counted."
-        )
-    if strays := int(outliers.stray_events(data, late=True).sum()):
+    bots = int(np.count_nonzero(capped < lengths))
+    if not bots:
+        return
+    busiest = int(lengths.argmax())
+    others = f", and {bots - 1} more are like it" if bots > 1 else ""
+    logger.warning(
+        f"User {data.user_ids[busiest]} has {lengths[busiest]:,} events, as a bot would{others}. "
+        f"Only the latest {capped[busiest]:,} of such a user are learned and counted."
+    )
+
+
+def _announce_late_clocks(data: Prepared) -> None:
+    strays = int(outliers.stray_events(data, late=True).sum())
+    if strays:
         logger.warning(
             f"{strays:,} events lie long after all others, up to {_shown(pc.max(data.time))}, "
             "as from a wrong clock. They are not held out, and do not count as recent."
         )
 
 
+def _in_words(counts: dict[str, int]) -> str:
+    return f"{counts['events']:,} events of {counts['users']:,} users on {counts['items']:,} items"
+
+
 def _shown(time: pa.Scalar) -> str:
-    return re.sub(r"\.0+(?!\d)|(\.\d+?)0+(?!\d)", r"\1", time.cast("string").as_py())
+    return re.sub(_TRAILING_ZEROS, r"\1", time.cast("string").as_py())

@@ -1,4 +1,4 @@
-"""Which of a file's columns hold the user, the item and the time."""
+"""Which of a file's columns hold the user, the item, the time and so on. Each of those is a role."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from distgrow.errors import UserError
 
-# In each role, a name of an earlier line wins over one of a later line.
-USUAL = {
+# By role: its usual names, `normalized`. A name of an earlier line wins over one of a later line.
+USUAL_NAMES = {
     "user": (
         "user userid uid customer customerid visitor visitorid reviewer reviewerid session sessionid",
         "clientid memberid accountid",
@@ -38,19 +38,19 @@ USUAL = {
     "vector": (),
 }
 ID_ROLES = ("user", "item", "list", "query")
-IF_THERE = "\0"  # in place of a name: by its usual names, and it may be absent, as an unnamed time may
-REST = "*"  # stands for all other columns, each of which gets the role `*name`
-CLOCK = "time of day"  # the role of the second column in `--time-column date,time`
-_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas writes its row numbers
+IF_THERE = "\0"  # in place of a column's name: find it by its usual names, and do without it if there is none
+REST = "*"  # in place of a role: all other columns, each of which gets the role `*name`
+TIME_OF_DAY = "time of day"  # the role of the second column in `--time-column date,time`
+_PANDAS_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 
 
 @dataclass(frozen=True)
 class Field:
     """A column, or a member of a column of records."""
 
-    path: tuple[str, ...]
+    path: tuple[str, ...]  # the column's name, and then those of the members that lead to the field
     repeated: bool = False  # whether it lies in a list
-    kind: pa.DataType | None = None  # a text file has no types
+    dtype: pa.DataType | None = None  # a text file has no types
 
     @property
     def name(self) -> str:
@@ -59,7 +59,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Precedent:
-    """How an earlier log was read. It decides what the user leaves open for a later one."""
+    """A record of how an earlier log was read. It decides what the user leaves open for a later one."""
 
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the names that each role had
     passed_over: Sequence[str] = ()  # the log's other columns
@@ -69,7 +69,7 @@ class Precedent:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a caller wants of a file."""
+    """The roles that a caller wants of a file, and all that is known of how to read it."""
 
     roles: Mapping[str, str | None]  # each with the name or the position from 1 that the user gave, if any
     separator: str | None = None
@@ -77,25 +77,29 @@ class Wanted:
     precedent: Precedent = Precedent()
 
 
-def plain(name: str) -> str:
+def normalized(name: str) -> str:
     """`User ID`, `userId` and RecBole's `user_id:token` are all `userid`."""
     return re.sub(r"[\W_]", "", name.split(":")[0].lower())
 
 
-def numbered(place: int) -> str:
+def name_by_position(index: int) -> str:
     """The name of a column in a file with no header."""
-    return f"column {place + 1}"
+    return f"column {index + 1}"
 
 
 def matches(names: Sequence[str], role: str, given: str | None) -> list[int]:
-    """The columns that could play a role, by name."""
+    """The indices of the names that could play a role: the `given` one, or else the best usual ones."""
     if role == REST:
         return []
-    given = None if given == IF_THERE else given
-    if given in names:
-        return [place for place, name in enumerate(names) if name == given]
-    for line in USUAL[role] if given is None else (plain(given),):
-        if found := [place for place, name in enumerate(names) if plain(name) in line.split()]:
+    if given is None or given == IF_THERE:
+        ranked_names: Sequence[str] = USUAL_NAMES[role]
+    elif given in names:
+        return [index for index, name in enumerate(names) if name == given]
+    else:
+        ranked_names = [normalized(given)]
+    for line in ranked_names:
+        found = [index for index, name in enumerate(names) if normalized(name) in line.split()]
+        if found:
             return found
     return []
 
@@ -104,101 +108,130 @@ def count_named(names: Sequence[str], wanted: Wanted) -> int:
     """How many of the wanted roles a line would name, were it the header."""
     count = 0
     for role, given in wanted.roles.items():
-        known = [
-            None if given is None or given.isdecimal() else given,
-            *wanted.precedent.columns.get(role, ()),
-        ]
-        count += any(matches(names, role, name) for name in known)
+        given_name = None if given is None or given.isdecimal() else given
+        known_names = [given_name, *wanted.precedent.columns.get(role, ())]
+        if any(matches(names, role, name) for name in known_names):
+            count += 1
     return count
 
 
-def is_open(role: str, fields: Sequence[Field], wanted: Wanted) -> bool:
+def is_unnamed(role: str, fields: Sequence[Field], wanted: Wanted) -> bool:
     """Whether neither the user nor a precedent names a role's column."""
-    return wanted.roles[role] in (None, IF_THERE) and _as_before(role, fields, wanted.precedent) is None
+    return _name_for(role, fields, wanted) is None
 
 
 def goes_with(other: Field, item: Field) -> bool:
-    """Whether a field has a value for each item, or one for them all."""
-    side_by_side = len(other.path) == len(item.path) == 1
-    return not other.repeated or (item.repeated and (side_by_side or other.path[0] == item.path[0]))
+    """Whether a field has a value for each item of a row, or one for them all."""
+    if not other.repeated:
+        return True
+    are_parallel_lists = len(other.path) == len(item.path) == 1
+    are_in_one_list = other.path[0] == item.path[0]
+    return item.repeated and (are_parallel_lists or are_in_one_list)
 
 
 def choose(fields: Sequence[Field], wanted: Wanted, source: str) -> dict[str, int]:
-    """Each role's field."""
+    """Each wanted role's index in `fields`. The time, and a role that is wanted `IF_THERE`, may be absent."""
     if len(fields) == len(wanted.roles) == 1:
         return dict.fromkeys(wanted.roles, 0)
-    places: dict[str, int] = {}
+    chosen: dict[str, int] = {}
     for role, given in wanted.roles.items():
         if role == REST:
             continue
-        name = _as_before(role, fields, wanted.precedent) if given in (None, IF_THERE) else given
+        name = _name_for(role, fields, wanted)
         if name is not None:
-            names = _parts(name, fields) if role == "time" else [name]
-            for each, part in zip((role, CLOCK), names, strict=False):
-                places[each] = _only(_named(fields, role, part), fields, role, part, source)
-        elif role != "time" and given is None:
-            places[role] = _only(_usual(fields, role), fields, role, None, source)
-            _refuse_passed_over(fields[places[role]], role, wanted.precedent, source)
-        elif found := _optional(fields, role, places):
-            # Types only tell duplicates apart here, and any of two columns will do for that.
-            places[role] = _only(found[:1] if role == "event" else found, fields, role, None, source)
-    if len(set(places.values())) < len(places):
-        raise UserError(f"In {source}, the {', '.join(places)} columns must all be different columns.")
+            chosen |= _choose_named(fields, role, name, source)
+        elif role == "time" or given == IF_THERE:
+            chosen |= _choose_optional(fields, role, chosen, source)
+        else:
+            chosen[role] = _only(_with_usual_name(fields, role), fields, role, None, source)
+            _refuse_passed_over(fields[chosen[role]], role, wanted.precedent, source)
+    if len(set(chosen.values())) < len(chosen):
+        raise UserError(f"In {source}, the {', '.join(chosen)} columns must all be different columns.")
+
     if REST in wanted.roles:
-        for place, other in enumerate(fields):
-            if place not in places.values() and not _INDEX.fullmatch(other.name):
-                places[REST + other.name] = place
-    return places
+        for index, other in enumerate(fields):
+            if index not in chosen.values() and not _PANDAS_INDEX.fullmatch(other.name):
+                chosen[REST + other.name] = index
+    return chosen
 
 
-def _parts(name: str, fields: Sequence[Field]) -> list[str]:
-    return [name] if any(each.name == name for each in fields) else name.split(",", 1)
-
-
-def _as_before(role: str, fields: Sequence[Field], precedent: Precedent) -> str | None:
-    for name in precedent.columns.get(role, ()):
-        if all(_named(fields, role, part) for part in _parts(name, fields)):
+def _name_for(role: str, fields: Sequence[Field], wanted: Wanted) -> str | None:
+    """The name that the user gave, or else one from the precedent that these fields have too."""
+    given = wanted.roles[role]
+    if given not in (None, IF_THERE):
+        return given
+    for name in wanted.precedent.columns.get(role, ()):
+        if all(_with_name(fields, role, part) for part in _split_name(name, fields)):
             return name
     return None
 
 
-def _named(fields: Sequence[Field], role: str, given: str) -> list[int]:
-    """A record's name stands for its member with a usual name."""
+def _choose_named(fields: Sequence[Field], role: str, name: str, source: str) -> dict[str, int]:
+    names = _split_name(name, fields) if role == "time" else [name]
+    indices = [_only(_with_name(fields, role, part), fields, role, part, source) for part in names]
+    if len(indices) == 2:
+        return {role: indices[0], TIME_OF_DAY: indices[1]}
+    return {role: indices[0]}
+
+
+def _choose_optional(
+    fields: Sequence[Field], role: str, chosen: Mapping[str, int], source: str
+) -> dict[str, int]:
+    item = fields[chosen["item"]]
+    free = [
+        index for index, each in enumerate(fields) if index not in chosen.values() and goes_with(each, item)
+    ]
+    if role == "event":
+        free = [index for index in free if fields[index].dtype != pa.null()]
+    found = [free[among] for among in _with_usual_name([fields[index] for index in free], role)]
+    if not found:
+        return {}
+    if role == "event":  # unasked for, types only tell duplicates apart, and any column of them will do
+        return {role: found[0]}
+    return {role: _only(found, fields, role, None, source)}
+
+
+def _split_name(name: str, fields: Sequence[Field]) -> list[str]:
+    """`date,time` names two columns, unless one has that very name."""
+    if any(each.name == name for each in fields):
+        return [name]
+    return name.split(",", 1)
+
+
+def _with_name(fields: Sequence[Field], role: str, given: str) -> list[int]:
+    """By a name or a position. A record's name stands for its member with a usual name."""
     names = [each.name for each in fields]
     if given.isdecimal() and given not in names:
-        return [int(given) - 1] if 1 <= int(given) <= len(names) else []
+        position = int(given)
+        return [position - 1] if 1 <= position <= len(names) else []
     members = [each.path[-1] if each.name.startswith(f"{given}.") else "" for each in fields]
     return matches(names, role, given) or matches(members, role, None)
 
 
-def _usual(fields: Sequence[Field], role: str) -> list[int]:
-    whole_names = [each.name for each in fields]
-    return matches(whole_names, role, None) or matches([each.path[-1] for each in fields], role, None)
-
-
-def _optional(fields: Sequence[Field], role: str, places: Mapping[str, int]) -> list[int]:
-    item = fields[places["item"]]
-    free = [at for at, each in enumerate(fields) if at not in places.values() and goes_with(each, item)]
-    if role == "event":
-        free = [at for at in free if fields[at].kind != pa.null()]
-    return [free[at] for at in _usual([fields[at] for at in free], role)]
+def _with_usual_name(fields: Sequence[Field], role: str) -> list[int]:
+    full_names = [each.name for each in fields]
+    member_names = [each.path[-1] for each in fields]
+    return matches(full_names, role, None) or matches(member_names, role, None)
 
 
 def _only(found: list[int], fields: Sequence[Field], role: str, given: str | None, source: str) -> int:
-    if len(found) > 1:
-        both = " and ".join(repr(fields[place].name) for place in found)
-        raise UserError(f"In {source}, {both} could each be the {role}. Choose with --{role}-column.")
-    if found:
+    """The one index that was found. None, or several, are the user's to resolve."""
+    if len(found) == 1:
         return found[0]
+    if found:
+        listed = " and ".join(repr(fields[index].name) for index in found)
+        raise UserError(f"In {source}, {listed} could each be the {role}. Choose with --{role}-column.")
     missing = f"no {role} column" if given is None else f"no column {given!r}"
     listed = ", ".join(repr(each.name[:40]) for each in fields[:30])
     advice = f"Give --{role}-column a name, or a position from 1 if there is no header."
-    if 0 < len(fields) < 3 and fields[0].kind is None:
+    is_narrow_text = 0 < len(fields) < 3 and fields[0].dtype is None
+    if is_narrow_text:
         advice += " If the columns are split wrongly, give --separator."
     raise UserError(f"{source} has {missing}; its columns are {listed}. {advice}")
 
 
 def _refuse_passed_over(chosen: Field, role: str, precedent: Precedent, source: str) -> None:
+    """A column that the earlier log had too, but not in this role, likely holds other ids."""
     if chosen.name in precedent.passed_over and role in precedent.columns:
         raise UserError(
             f"The run's {role} column is {precedent.columns[role][0]!r}, which {source} lacks. "

@@ -1,74 +1,120 @@
-"""A run's events and newer ones as one log, whose column `new` marks those that the run does not have."""
+"""Join a run's events and newer ones into one log, whose column `new` marks those that the run lacks."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data import encoding, ids, spill, times
+from distgrow.data import ids, times
 from distgrow.data.arrays import CHUNK_SIZE, offsets_of, owners, ranges, runs_within
-from distgrow.data.filters import by_users, subset
+from distgrow.data.clocks import beyond_nanoseconds
+from distgrow.data.encoding.events import sort_by_user
+from distgrow.data.executor import Executor
 from distgrow.data.prepared import Prepared
+from distgrow.data.spill import BlockRef, SpillStore
+from distgrow.data.subsets import subset, user_chunks
 
 
-def joined(old: Prepared, new: Prepared, executor: encoding.Executor) -> Prepared:
+class _Side:
+    """One of the two logs, seen with the codes of the joined one."""
+
+    def __init__(
+        self, data: Prepared, is_new: bool, user_codes: np.ndarray, item_codes: np.ndarray, users: int
+    ) -> None:
+        self.data = data
+        self.is_new = is_new
+        self.item_codes = item_codes  # [its own items]
+        # [users of the joined log]: where each one's events are in this log.
+        self.starts = np.zeros(users, np.int64)
+        self.starts[user_codes] = data.offsets[:-1]
+        self.lengths = np.zeros(users, np.int64)
+        self.lengths[user_codes] = np.diff(data.offsets)
+
+
+@dataclass(frozen=True)
+class _Join:
+    """The two logs, and the columns that their events get."""
+
+    sides: tuple[_Side, _Side]  # the old comes first
+    time_type: pa.DataType | None
+    has_parts: bool
+
+
+def joined(old: Prepared, new: Prepared, executor: Executor) -> Prepared:
     """The new log may repeat the old. An event with the user, item and time of an old one counts once."""
-    timed = "time" in old.events.column_names
-    user_places, users = ids.united(old.user_ids, [new.user_ids], "user")
-    item_places, items = ids.united(old.item_ids, [new.item_ids], "item")
-    time = None
-    if timed:
-        far = any(times.beyond_nanoseconds(data.time) for data in (old, new))
-        time = times.common_type([old.time.type, new.time.type], far)
-    lengths, starts = np.zeros((2, len(users)), np.int64), np.zeros((2, len(users)), np.int64)
-    for side, data in enumerate((old, new)):
-        lengths[side, user_places[side]], starts[side, user_places[side]] = (
-            np.diff(data.offsets),
-            data.offsets[:-1],
-        )
+    (old_users, new_users), user_ids = ids.union(old.user_ids, [new.user_ids], "user")
+    (old_items, new_items), item_ids = ids.union(old.item_ids, [new.item_ids], "item")
+    old_side = _Side(old, False, old_users, old_items, len(user_ids))
+    new_side = _Side(new, True, new_users, new_items, len(user_ids))
+    time_type = None
+    if old.has_times:
+        far = beyond_nanoseconds(old.time) or beyond_nanoseconds(new.time)
+        time_type = times.common_type([old.time.type, new.time.type], far)
+    join = _Join((old_side, new_side), time_type, has_parts="part" in new.events.column_names)
 
-    def part(side: int, some: slice) -> tuple[pa.Table, np.ndarray]:
-        data, places = (old, new)[side], ranges(starts[side, some], lengths[side, some])
-        columns = {"time": times.cast(data.time.take(places), time)} if timed else {}
-        if "part" in new.events.column_names:
-            columns["part"] = (
-                new.events["part"].to_numpy()[places] if side else np.zeros(len(places), np.int8)
-            )
-        columns |= {"new": np.full(len(places), side, np.int8), "item": item_places[side][data.item[places]]}
-        return pa.table(columns), owners(lengths[side, some])
+    lengths = old_side.lengths + new_side.lengths
+    on_threads = Executor(executor.folder)  # both logs are in this process
+    blocks = on_threads.run_stage(partial(_merge_users, join), runs_within(lengths, CHUNK_SIZE))
+    events = on_threads.concatenate(blocks)
+    both = Prepared(events, pa.table({"id": user_ids, "events": lengths}), pa.table({"id": item_ids}))
+    if not both.has_times:
+        return both
+    keep = _not_repeated(both)
+    return both if keep.all() else subset(both, keep, executor.folder)
 
-    def merged(onto: spill.SpillStore, some: slice) -> spill.BlockRef:
-        tables, user = zip(*(part(side, some) for side in (0, 1)), strict=True)
-        return onto.put([encoding.by_user(pa.concat_tables(tables).combine_chunks(), np.concatenate(user))])[
-            0
-        ]
 
-    tickets = encoding.on_threads(partial(merged, executor.shelf()), runs_within(lengths.sum(0), CHUNK_SIZE))
-    events = spill.joined((ticket() for ticket in tickets), executor.folder)
-    whole = Prepared(events, pa.table({"id": users, "events": lengths.sum(0)}), pa.table({"id": items}))
-    if timed and not (keep := _not_repeated(whole)).all():
-        return subset(whole, keep, executor.folder)
-    return whole
+def _merge_users(join: _Join, store: SpillStore, users: slice) -> BlockRef:
+    """Some users' events from both logs, in order. At equal times the old come first."""
+    events = pa.concat_tables([_events_of(join, side, users) for side in join.sides]).combine_chunks()
+    user = np.concatenate([owners(side.lengths[users]) for side in join.sides])
+    (block,) = store.put([sort_by_user(events, user)])
+    return block
+
+
+def _events_of(join: _Join, side: _Side, users: slice) -> pa.Table:
+    data = side.data
+    indices = ranges(side.starts[users], side.lengths[users])
+    columns = {}
+    if join.time_type is not None:
+        columns["time"] = times.cast(data.time.take(indices), join.time_type)
+    if join.has_parts:
+        if side.is_new:
+            columns["part"] = data.events["part"].to_numpy()[indices]
+        else:  # whatever the run held out is training data now
+            columns["part"] = np.zeros(len(indices), np.int8)
+    columns["new"] = np.full(len(indices), side.is_new, np.int8)
+    columns["item"] = side.item_codes[data.item[indices]]
+    return pa.table(columns)
 
 
 def _not_repeated(data: Prepared) -> np.ndarray:
-    """Each old event cancels one new event that equals it."""
-    keep, new = np.ones(len(data.item), bool), data.events["new"].to_numpy()
-    for _, events, user in by_users(data):
-        time, mine = data.time[events], new[events]
-        changes = np.append(True, pc.not_equal(time[1:], time[:-1]).to_numpy(False) | (user[1:] != user[:-1]))
-        moment = np.cumsum(changes) - 1
-        # Only a moment of a user's that has both old and new events can hold a repeat.
-        mixed = np.zeros(moment[-1] + 1, bool)
-        mixed[moment[1:][~changes[1:] & (mine[1:] != mine[:-1])]] = True
-        if len(among := np.flatnonzero(mixed[moment])):
-            keys = moment[among] << 32 | data.item[events][among]
-            order = among[np.argsort(keys, kind="stable")]  # the old come first
-            sizes = np.unique(keys, return_counts=True)[1]
-            olds = np.repeat(
-                sizes - np.add.reduceat(mine[order], offsets_of(sizes)[:-1], dtype=np.int64), sizes
-            )
-            place = ranges(np.zeros_like(sizes), sizes)
-            keep[events][order] = (place < olds) | (place >= 2 * olds)
+    """A mask of the events to keep. Each old event cancels one new event that equals it."""
+    keep = np.ones(len(data.item), bool)
+    all_new = data.events["new"].to_numpy()
+    for _, events, user in user_chunks(data):
+        time = data.time[events]
+        new = all_new[events]
+        # A moment is one user's events at one time. Only one with both old and new events can hold a repeat.
+        time_changes = pc.not_equal(time[1:], time[:-1]).to_numpy(zero_copy_only=False)
+        starts_moment = time_changes | (user[1:] != user[:-1])
+        moment = np.cumsum(np.append(True, starts_moment)) - 1
+        side_changes = ~starts_moment & (new[1:] != new[:-1])
+        is_mixed = np.zeros(moment[-1] + 1, bool)
+        is_mixed[moment[1:][side_changes]] = True
+        candidates = np.flatnonzero(is_mixed[moment])
+        if len(candidates):
+            keys = (moment[candidates] << 32) | data.item[events][candidates]
+            order = candidates[np.argsort(keys, kind="stable")]
+            _, group_sizes = np.unique(keys, return_counts=True)
+            keep[events][order] = _not_cancelled(new[order], group_sizes)
     return keep
+
+
+def _not_cancelled(new: np.ndarray, group_sizes: np.ndarray) -> np.ndarray:
+    """Among groups of equal events whose n old ones come first: all but the first n new ones."""
+    new_in_group = np.add.reduceat(new, offsets_of(group_sizes)[:-1], dtype=np.int64)
+    old_in_group = np.repeat(group_sizes - new_in_group, group_sizes)
+    position = ranges(np.zeros_like(group_sizes), group_sizes)
+    return (position < old_in_group) | (position >= 2 * old_in_group)

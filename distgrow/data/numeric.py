@@ -6,18 +6,18 @@ import pyarrow.compute as pc
 
 from distgrow.errors import UserError
 
-_WORDS = {"true": "1", "false": "0", "|na|n/a|null|none": "nan"}
+_NUMBER_BY_WORDS = {"true": "1", "false": "0", "|na|n/a|null|none": "nan"}  # the keys are patterns
 _WITH_COMMA = r"^[-+]?\d+,\d+(e[-+]?\d+)?$"
 _IN_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
 
 def numbers(column: pa.ChunkedArray, what: str) -> np.ndarray:
-    """Numbers, truth values or their text, with NaN for the blanks."""
+    """Numbers, truth values or their text as float64, with NaN for blanks. `what` names the column."""
     try:
         if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
             column = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.large_string())))
-            for word, number in _WORDS.items():
-                column = pc.replace_substring_regex(column, f"^({word})$", number)
+            for words, number in _NUMBER_BY_WORDS.items():
+                column = pc.replace_substring_regex(column, f"^({words})$", number)
             column = _with_decimal_points(column, what)
         return column.cast(pa.float64(), safe=False).to_numpy()
     except pa.ArrowException as error:

@@ -6,74 +6,91 @@ import numpy as np
 import pyarrow as pa
 
 from distgrow.data import clocks, spill
-from distgrow.data.arrays import CHUNK_SIZE, ranges, runs_within
+from distgrow.data.arrays import CHUNK_SIZE, ranges, runs_within, split_by_sizes
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
 
-# A user is heavy with such a multiple of other busy users' events, if that is also such a share of the log.
-HEAVY = {10: 0.01, 4: 0.025}
-HEAVY_EVENTS = 100  # at least
-LATE_GAP = 2 * clocks.DAY  # the shortest silence after which times can be stray
+# A bot passes either of these: a multiple of a busy user's events, that is also a share of the whole log.
+BOT_THRESHOLDS = ((10, 0.01), (4, 0.025))
+BOT_MIN_EVENTS = 100
+# The shortest silences, in seconds, beyond which times can be stray.
+LATE_GAP = 2 * clocks.DAY
 EARLY_GAP = 365 * clocks.DAY  # logs start slowly, and old events matter little
-CROWD = 50  # a silence must outlast the time in which this many users came, for each user behind it
+# For each user beyond it, a silence must outlast the time in which this many others had their last event.
+USERS_PER_STRAY = 50
 
 
 def capped(lengths: np.ndarray) -> np.ndarray:
-    """Users' numbers of events, with a heavy user's cut to that of the busiest hundredth of the others."""
+    """Users' numbers of events, with a bot's cut to a busy user's: the last of the busiest hundredth."""
     users = int(np.count_nonzero(lengths))
-    rank = min(users // 4, max(5, users // 100))
-    if rank < 2 or lengths.max() <= min(HEAVY.values()) * lengths.sum():
+    busy_users = min(users // 4, max(5, users // 100))
+    if busy_users < 2:
         return lengths
-    busy = np.partition(lengths, -rank)[-rank]
-    most = min(max(factor * busy, share * lengths.sum()) for factor, share in HEAVY.items())
-    return np.where(lengths > max(most, HEAVY_EVENTS), busy, lengths)
+    events = lengths.sum()
+    if all(lengths.max() <= share * events for _, share in BOT_THRESHOLDS):
+        return lengths
+    busy_length = np.partition(lengths, -busy_users)[-busy_users]
+    threshold = min(max(multiple * busy_length, share * events) for multiple, share in BOT_THRESHOLDS)
+    return np.where(lengths > max(threshold, BOT_MIN_EVENTS), busy_length, lengths)
 
 
-def usual_events(data: Prepared, keep_heavy: bool = True) -> Histories:
-    """Each user's events without those at stray times. A heavy user keeps the latest few, or none."""
+def usual_events(data: Prepared, keep_bots: bool = True) -> Histories:
+    """Each user's events without those at stray times. A bot keeps its latest few, or none."""
     start = data.offsets[:-1] + stray_events(data, late=False)
     stop = data.offsets[1:] - stray_events(data, late=True)
     lengths = capped(stop - start)
-    if not keep_heavy:
+    if not keep_bots:
         lengths = np.where(lengths < stop - start, 0, lengths)
-    return Histories(data.item, stop - lengths, stop)
+    return data.histories(stop - lengths, stop)
 
 
 def stray_events(data: Prepared, late: bool) -> np.ndarray:
-    """How many of each user's events lie long after the rest of the log, or long before it."""
+    """[users]: how many of each one's events lie long after the rest of the log, or long before it."""
     counts = np.zeros(len(data.users), np.int64)
-    if "time" not in data.events.column_names:
+    if not data.has_times:
         return counts
-    places = data.offsets[1:] - 1 if late else data.offsets[:-1]
-    edge_times = data.time.take(places)
-    if (scale := clocks.ticks_per_second(edge_times)) is None:
+    last_events = data.offsets[1:] - 1 if late else data.offsets[:-1]
+    last_times = data.time.take(last_events)
+    ticks_per_second = clocks.ticks_per_second(last_times)
+    if ticks_per_second is None:
         return counts
-    scale = scale if late else -scale
-    edges = clocks.ticks(edge_times) / scale
-    updated = edges[data.new[places]] if late and data.new is not None else edges[:0]
-    least_gap = LATE_GAP if late else EARLY_GAP
-    quiet_from = _quiet_from(edges, least_gap, np.median(updated) if len(updated) else -math.inf)
+    # With time reversed, early strays are late ones, and a user's first event is their last.
+    scale = ticks_per_second if late else -ticks_per_second
+    min_gap = LATE_GAP if late else EARLY_GAP
+    last_seconds = clocks.ticks(last_times) / scale
+
+    # The new events of a continued run may well follow a silence.
+    earliest = -math.inf
+    if late and data.new is not None and data.new[last_events].any():
+        earliest = np.median(last_seconds[data.new[last_events]])
+    log_end = _end_of_log(last_seconds, min_gap, earliest)
+
     lengths = np.diff(data.offsets)
-    is_heavy = capped(lengths) < lengths
-    users = np.flatnonzero(edges > quiet_from)
-    moments = clocks.ticks(data.time.take(ranges(data.offsets[users], lengths[users]))) / scale
-    # Someone who simply goes on after the others leaves no silence, unless it is a bot.
-    for user, own in zip(users, np.split(moments, np.cumsum(lengths[users])[:-1]), strict=False):
-        beyond = np.sort(own[own > quiet_from])
-        after_silence = np.diff(beyond, prepend=quiet_from) > least_gap
-        counts[user] = len(beyond) if is_heavy[user] else np.count_nonzero(after_silence.cumsum())
+    is_bot = capped(lengths) < lengths
+    users = np.flatnonzero(last_seconds > log_end)
+    seconds = clocks.ticks(data.time.take(ranges(data.offsets[users], lengths[users]))) / scale
+    for user, own_seconds in zip(users, split_by_sizes(seconds, lengths[users]), strict=False):
+        beyond = np.sort(own_seconds[own_seconds > log_end])
+        if is_bot[user]:
+            counts[user] = len(beyond)
+        else:  # someone who simply goes on after the others leaves no silence
+            follows_silence = np.diff(beyond, prepend=log_end) > min_gap
+            counts[user] = np.count_nonzero(follows_silence.cumsum())
     return counts
 
 
-def _quiet_from(last_times: np.ndarray, least_gap: float, earliest: float) -> float:
-    """The moment after which only a few users end, and long after. It is not before `earliest`."""
-    falling = np.sort(last_times)[::-1]
-    behind = np.arange(1, len(falling) // 10 + 1)
-    silence_start = falling[behind]
-    silence = falling[behind - 1] - silence_start
-    crowd_time = silence_start - falling[np.minimum(behind * (CROWD + 1), len(falling) - 1)]
-    stray = (silence > np.maximum(crowd_time, least_gap)) & (silence_start >= earliest)
-    return float(silence_start[stray].min(initial=math.inf))
+def _end_of_log(last_seconds: np.ndarray, min_gap: float, earliest: float) -> float:
+    """The start of the first long silence that only a few users end after, or infinity if there is none.
+
+    `last_seconds` [users] has the time of each one's last event. The result is at least `earliest`.
+    """
+    falling = np.sort(last_seconds)[::-1]
+    strays = np.arange(1, len(falling) // 10 + 1)  # each number of users that could lie beyond the silence
+    silence_start = falling[strays]
+    silence = falling[strays - 1] - silence_start
+    others_start = falling[np.minimum(strays * (USERS_PER_STRAY + 1), len(falling) - 1)]
+    is_long = silence > np.maximum(silence_start - others_start, min_gap)
+    return float(silence_start[is_long & (silence_start >= earliest)].min(initial=math.inf))
 
 
 def events_of(data: Prepared, histories: Histories) -> pa.Table:
@@ -81,5 +98,8 @@ def events_of(data: Prepared, histories: Histories) -> pa.Table:
     lengths = histories.lengths
     if lengths.sum() == len(data.item):
         return data.events
-    groups = (histories[users] for users in runs_within(lengths, CHUNK_SIZE))
-    return spill.joined((data.events.take(ranges(some.start, some.lengths)) for some in groups), None)
+
+    def events_in(users: slice) -> pa.Table:
+        return data.events.take(ranges(histories.start[users], lengths[users]))
+
+    return spill.concatenate(map(events_in, runs_within(lengths, CHUNK_SIZE)), None)

@@ -6,135 +6,216 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data.arrays import chunk_slices, offsets_of
-from distgrow.data.spill import bytes_of
+from distgrow.data.histories import Histories
+from distgrow.data.spill import value_bytes
 from distgrow.errors import Damaged, UserError
 from distgrow.storage import files
+from distgrow.storage.files import Location
+from distgrow.storage.migrations.prepared import prepared_manifest
 
 _MANIFEST = "prepared.json"
 _TABLES = ("events", "users", "items")
-_RARE = "rare-"
-FILES = (_MANIFEST, *(f"{start}{name}.arrow" for start in ("", _RARE) for name in _TABLES))
+_RARE_PREFIX = "rare-"
+FILES = (
+    _MANIFEST,
+    *(f"{name}.arrow" for name in _TABLES),
+    *(f"{_RARE_PREFIX}{name}.arrow" for name in _TABLES),
+)
+
+
+class PreparedNotes(TypedDict):
+    """A record of how a log was read and filtered. It is stored in `prepared.json`."""
+
+    read: dict[str, int] | None  # events, users and items before any filter; None means as they are stored
+    columns: dict[str, list[str]]  # by role: its column's names in the log's files
+    names: list[str]  # of all the log's columns
+    separator: str | None
+    time_format: str | None  # as given, inherited or found
+    dates: str | None  # `day-first` or `month-first`, if the dates were read so
+    blank: dict[str, int]  # by role: the rows that have no id
+    dropped: dict[str, int]  # by reason: the rows that gave no event
+    problem: str  # what is wrong with the first malformed line
+    duplicates: int | None  # how many were dropped; None if they were not looked for
+    filters: dict[str, Any]  # the fields of `Filters` that were set
+    unknown_filters: list[list[str]]  # for each filter that was applied with an unknown value, its fields
+    filtered: dict[str, int]  # by reason: the events that filters took out
+    vectors: list[int] | None  # how many items were given a vector, and how many of those have no event
+
+
+def empty_notes() -> PreparedNotes:
+    return PreparedNotes(
+        read=None,
+        columns={},
+        names=[],
+        separator=None,
+        time_format=None,
+        dates=None,
+        blank={},
+        dropped={},
+        problem="",
+        duplicates=None,
+        filters={},
+        unknown_filters=[],
+        filtered={},
+        vectors=None,
+    )
 
 
 @dataclass(frozen=True)
 class Prepared:
-    # item (its row in `items`); time, if the log has one; part (0, 1, 2) of a given split; new, since a run
+    """A log with encoded ids, as three tables. A user's or an item's code is its row in its table.
+
+    `events` is sorted by user and time, and so needs no column of users. Its columns are:
+
+        item    the item's code
+        time    if the log has times
+        part    in a given split: 0 for training, 1 for validation, 2 for the test
+        new     in a continued run: 1 if the parent run did not have the event
+        reason  until the filters have run: why the event is to go, or 0
+
+    `users` has `id`, and `events` for their number. `items` has `id`, and `vector` if any were given.
+    """
+
     events: pa.Table
-    users: pa.Table  # id, events (how many)
-    items: pa.Table  # id; vector, if any were given
-    dropped: int = 0  # lines that gave no event
-    notes: dict[str, Any] = field(default_factory=dict, compare=False)  # on how it was read
+    users: pa.Table
+    items: pa.Table
+    dropped: int = 0  # rows that gave no event
+    notes: PreparedNotes = field(default_factory=empty_notes, compare=False)
     # Events that only the minimum counts keep out. Newer events may bring their users and items up to those.
     rare: Prepared | None = field(default=None, compare=False)
 
+    @property
+    def has_times(self) -> bool:
+        return "time" in self.events.column_names
+
     @cached_property
     def item(self) -> np.ndarray:
+        """[events]: each event's item."""
         return self.events["item"].to_numpy()
 
     @cached_property
     def time(self) -> pa.Array:
-        return _whole(self.events["time"])
+        """[events]: each event's time, if the data `has_times`."""
+        return _contiguous(self.events["time"])
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        """User u's events are `item[offsets[u]:offsets[u + 1]]`."""
+        """[users + 1]: user u's events are `item[offsets[u]:offsets[u + 1]]`."""
         return offsets_of(self.users["events"].to_numpy())
 
     @cached_property
     def user_ids(self) -> pa.Array:
-        return _whole(self.users["id"])
+        return _contiguous(self.users["id"])
 
     @cached_property
     def item_ids(self) -> pa.Array:
-        return _whole(self.items["id"])
+        return _contiguous(self.items["id"])
 
     @cached_property
     def vectors(self) -> np.ndarray | None:
         """[items, width] in fp16, of length one, or zero for an item that has none."""
         if "vector" not in self.items.column_names:
             return None
-        return _whole(self.items["vector"]).flatten().to_numpy().reshape(len(self.items), -1)
+        return _contiguous(self.items["vector"]).flatten().to_numpy().reshape(len(self.items), -1)
 
     @cached_property
     def new(self) -> np.ndarray | None:
-        """Which events the run that is being continued did not have."""
-        return self.events["new"].to_numpy().view(bool) if "new" in self.events.column_names else None
+        """[events]: which of them the parent run did not have. None if there is no parent."""
+        if "new" not in self.events.column_names:
+            return None
+        return self.events["new"].to_numpy().view(bool)
+
+    def histories(self, start: np.ndarray, stop: np.ndarray) -> Histories:
+        """Ranges of the events, as the model reads them."""
+        return Histories(self.item, start, stop)
 
     def counts(self) -> dict[str, int]:
-        return {name: len(getattr(self, name)) for name in _TABLES}
+        """How many events, users and items there are."""
+        return {name: len(table) for name, table in self._tables().items()}
+
+    def counts_as_read(self) -> dict[str, int]:
+        """The `counts` before any filter, and with duplicates."""
+        return self.notes["read"] or self.counts()
 
     def summary(self) -> dict[str, Any]:
-        """Its counts are as read, before any filter."""
-        order = "time" if "time" in self.events.column_names else "file"
-        more = {
-            name: self.notes[name]
-            for name in ("dropped", "duplicates", "columns", "filtered")
-            if name in self.notes
-        }
-        return {
-            **self.notes.get("read", self.counts()),
+        """What `prepare --json` prints."""
+        summary = {
+            **self.counts_as_read(),
             "dropped_rows": self.dropped,
-            "order": order,
+            "order": "time" if self.has_times else "file",
             "kept": self.counts(),
-            **more,
+            "dropped": self.notes["dropped"],
+            "duplicates": self.notes["duplicates"],
+            "columns": self.notes["columns"],
         }
+        if self.notes["filtered"]:
+            summary["filtered"] = self.notes["filtered"]
+        return summary
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the events, ids and vectors. Runs store it, so its definition must never change."""
         digest = hashlib.sha256(self.offsets.data)
         for name in sorted(self.events.column_names):
             for chunk in self.events[name].chunks:
-                digest.update(bytes_of(chunk))
-        for names in (self.user_ids, self.item_ids):
-            hash_texts(digest, names)
+                digest.update(value_bytes(chunk))
+        hash_texts(digest, self.user_ids)
+        hash_texts(digest, self.item_ids)
         if self.vectors is not None:
             digest.update(self.vectors.data)
         return digest.hexdigest()
 
-    def save(self, folder: files.Location) -> None:
+    def save(self, folder: Location) -> None:
+        """The folder appears whole or not at all."""
         with files.atomic(folder) as draft:
             draft.mkdir()
-            for name in _TABLES:
-                write_table(getattr(self, name), draft / f"{name}.arrow")
-                if self.rare is not None:
-                    write_table(getattr(self.rare, name), draft / f"{_RARE}{name}.arrow")
+            self._write_tables(draft, prefix="")
+            if self.rare is not None:
+                self.rare._write_tables(draft, _RARE_PREFIX)
             manifest = self.summary() | {"notes": self.notes, "rare": self.rare is not None}
             files.write_json(draft / _MANIFEST, manifest)
 
+    def _tables(self) -> dict[str, pa.Table]:
+        return {"events": self.events, "users": self.users, "items": self.items}
 
-def is_prepared(folder: files.Location) -> bool:
+    def _write_tables(self, folder: Path, prefix: str) -> None:
+        for name, table in self._tables().items():
+            write_table(table, folder / f"{prefix}{name}.arrow")
+
+
+def is_prepared(folder: Location) -> bool:
     try:
         return (folder / _MANIFEST).is_file()
     except OSError as error:
         raise UserError(f"Cannot read {folder}: {error}") from error
 
 
-def load(folder: files.Location, private: bool = False) -> Prepared:
-    """`private` is as for `files.fetched`."""
+def load(folder: Location, private: bool = False) -> Prepared:
+    """Map prepared data. With `private` it maps copies, in which no later change to the files shows."""
 
-    def tables(start: str) -> dict[str, pa.Table]:
-        return {name: read_table(folder / f"{start}{name}.arrow", private) for name in _TABLES}
+    def read_tables(prefix: str) -> dict[str, pa.Table]:
+        return {name: read_table(folder / f"{prefix}{name}.arrow", private) for name in _TABLES}
 
-    manifest = files.read_json(folder / _MANIFEST)
-    rare = Prepared(**tables(_RARE)) if manifest.get("rare") else None
-    return Prepared(
-        **tables(""), dropped=manifest["dropped_rows"], notes=manifest.get("notes", {}), rare=rare
-    )
+    manifest = prepared_manifest(folder / _MANIFEST)
+    rare = Prepared(**read_tables(_RARE_PREFIX)) if manifest["rare"] else None
+    return Prepared(**read_tables(""), dropped=manifest["dropped_rows"], notes=manifest["notes"], rare=rare)
 
 
 def write_table(table: pa.Table, path: Path) -> None:
+    """An Arrow file of one batch, so that each column maps as one array."""
     with pa.ipc.new_file(str(path), table.schema) as writer:
         writer.write_table(table.combine_chunks())
 
 
-def read_table(location: files.Location, private: bool = False) -> pa.Table:
+def read_table(location: Location, private: bool = False) -> pa.Table:
+    """Map an Arrow file. `private` is as for `load`."""
     try:
         with files.fetched(location, private) as path:
             return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
@@ -142,13 +223,17 @@ def read_table(location: files.Location, private: bool = False) -> pa.Table:
         raise Damaged(f"{location} is missing or damaged ({error}).") from error
 
 
-def hash_texts(digest: Any, values: pa.Array | pa.ChunkedArray) -> None:
-    for some in chunk_slices(len(values)):
-        text = _whole(pa.chunked_array(values[some].cast(pa.large_string()).fill_null("")))
-        whole = pa.LargeListArray.from_arrays([0, len(text)], text)
-        digest.update(b"\0" * (some.start > 0))
-        digest.update(pc.binary_join(whole, pa.scalar("\0", text.type))[0].as_buffer())
+def hash_texts(digest: hashlib._Hash, values: pa.Array | pa.ChunkedArray) -> None:
+    """Add the values to a hash as text, with a zero byte between neighbours."""
+    for span in chunk_slices(len(values)):
+        texts = _contiguous(pa.chunked_array(values[span].cast(pa.large_string()).fill_null("")))
+        as_one_list = pa.LargeListArray.from_arrays([0, len(texts)], texts)
+        if span.start > 0:
+            digest.update(b"\0")
+        digest.update(pc.binary_join(as_one_list, pa.scalar("\0", texts.type))[0].as_buffer())
 
 
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which would copy
+def _contiguous(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:  # `combine_chunks` would copy it
+        return column.chunk(0)
+    return column.combine_chunks()

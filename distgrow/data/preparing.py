@@ -1,118 +1,134 @@
-"""From a request to prepared data."""
+"""From a request to prepared data: read, filter, add item vectors, and store."""
 
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from distgrow.data import filters, ids, prepared, sources, vectors
 from distgrow.data.account import announce
 from distgrow.data.columns import Precedent
-from distgrow.data.encoding import Executor, numbered
+from distgrow.data.encoding import encode_log
+from distgrow.data.executor import Executor
 from distgrow.data.prepared import Prepared
 from distgrow.data.request import Filters, ReadRequest, checked_separator
 from distgrow.errors import UserError
 from distgrow.host_memory import release_memory
 from distgrow.storage import files
+from distgrow.storage.files import Location
 
 __all__ = ["Executor", "ReadRequest", "keep", "prepare"]
 
+_ON_THREADS = Executor()
+_LISTED_TYPES = 20
 
-def prepare(request: ReadRequest, executor: Executor = Executor(), keep_duplicates: bool = False) -> Prepared:  # noqa: B008
-    """Read a log, or open prepared data."""
+
+def prepare(
+    request: ReadRequest, executor: Executor = _ON_THREADS, keep_duplicates: bool = False
+) -> Prepared:
+    """Read a log, or open prepared data, and apply the request's filters and item vectors."""
     data = read(request, executor, keep_duplicates)
-    return described(filtered(data, request.filters, executor), request, executor)
+    return with_vectors(filtered(data, request.filters, executor), request, executor)
 
 
 def read(request: ReadRequest, executor: Executor, keep_duplicates: bool) -> Prepared:
-    """Before any filter. Events that their rating or type will filter out have a `reason`."""
-    named = [files.locate(part) for part in sources.parts(request.log) if sources.is_named(part)]
-    if folders := [location for location in named if prepared.is_prepared(location)]:
-        return _opened(folders[0], request, executor, keep_duplicates)
-    tasks = [
+    """The request's events before any filter. Those that their rating or type rules out have a `reason`."""
+    locations = [files.locate(part) for part in sources.parts(request.log) if sources.is_named(part)]
+    for location in locations:
+        if prepared.is_prepared(location):
+            return _open_prepared(location, request, executor, keep_duplicates)
+    return _read_log(request, executor, keep_duplicates)
+
+
+def _read_log(request: ReadRequest, executor: Executor, keep_duplicates: bool) -> Prepared:
+    chunk_sources = [
         partial(request.chunks, source, part)
         for part, log in request.logs.items()
         for source in sources.find(log)
     ]
-    data, found = numbered(tasks, executor, keep_duplicates)
-    # A day's events need not have all the types that the days before had.
-    asked = request.filters.event_types if request.event_types is not None else ()
-    if absent := [name for name in asked if name not in found.types]:
-        met = ", ".join(map(repr, found.types[:20]))
-        raise UserError(f"No event has the type {absent[0]!r}. The log's types include {met}.")
-    counts = data.counts()
-    counts["events"] += data.notes["duplicates"]
-    notes = {
-        "read": counts,
-        "columns": found.columns,
-        "names": found.names,
-        "dropped": dict(found.dropped),
-        "problem": found.problem,
-        "separator": checked_separator(request.separator) or request.precedent.separator,
-        "time_format": data.notes.get("dates") or request.time_format or request.precedent.time_format,
-    }
-    return replace(data, notes=data.notes | notes)
+    data, event_types = encode_log(chunk_sources, executor, keep_duplicates)
+    # Inherited types are not checked: a day's events need not have all those that the days before had.
+    if request.event_types is not None:
+        for name in request.filters.event_types:
+            if name not in event_types:
+                listed = ", ".join(map(repr, event_types[:_LISTED_TYPES]))
+                raise UserError(f"No event has the type {name!r}. The log's types include {listed}.")
+
+    notes = data.notes.copy()
+    notes["separator"] = checked_separator(request.separator) or request.precedent.separator
+    notes["time_format"] = notes["dates"] or request.time_format or request.precedent.time_format
+    return replace(data, notes=notes)
 
 
-def _opened(
-    folder: files.Location, request: ReadRequest, executor: Executor, keep_duplicates: bool
+def _open_prepared(
+    folder: Location, request: ReadRequest, executor: Executor, keep_duplicates: bool
 ) -> Prepared:
     if len(sources.parts(request.log)) > 1 or len(request.logs) > 1:
         raise UserError(f"{folder} is prepared data, which cannot be joined with other files.")
     data = prepared.load(folder)
+
     asked = request.filters
     if request.event_types or (request.min_rating is not None and asked.min_rating is not None):
         raise UserError(f"{folder} is prepared data, which has no ratings or event types to filter by.")
-    own = filters_of(data)
-    differs = (set(asked.event_types), asked.min_rating) != (set(own.event_types), own.min_rating)
-    if (asked.event_types or asked.min_rating is not None) and differs:
-        raise UserError(
-            f"{folder} was not prepared with the --event-types and --min-rating of the run. "
-            "Give its log instead."
-        )
-    if keep_duplicates or "duplicates" in data.notes:
-        return data
-    return filters.without_duplicates(data, executor.folder)
+    # Any filter by type or rating that is left was inherited, and the data must have passed it already.
+    if asked.event_types or asked.min_rating is not None:
+        passed = filters_of(data)
+        if set(asked.event_types) != set(passed.event_types) or asked.min_rating != passed.min_rating:
+            raise UserError(
+                f"{folder} was not prepared with the --event-types and --min-rating of the run. "
+                "Give its log instead."
+            )
+
+    may_have_duplicates = data.notes["duplicates"] is None
+    if may_have_duplicates and not keep_duplicates:
+        return filters.without_duplicates(data, executor.folder)
+    return data
 
 
 def filtered(data: Prepared, asked: Filters, executor: Executor) -> Prepared:
-    """The data notes all filters that it has passed, so that newer events can pass the same."""
-    given = {
-        name: value for name, value in asdict(asked).items() if value and value != getattr(Filters, name)
-    }
-    if asked.min_rating is not None:
+    """The data after some filters. It notes all that it has passed, so newer events can pass the same."""
+    defaults = asdict(Filters())
+    given = {name: value for name, value in asdict(asked).items() if value and value != defaults[name]}
+    if asked.min_rating is not None:  # a rating of zero counts too
         given["min_rating"] = asked.min_rating
-    data = filters.filtered(data, asked, executor.folder)
-    return replace(data, notes=data.notes | {"filters": data.notes.get("filters", {}) | given})
+    data = filters.apply(data, asked, executor.folder)
+    notes = data.notes.copy()
+    notes["filters"] = notes["filters"] | given
+    return replace(data, notes=notes)
 
 
-def described(data: Prepared, request: ReadRequest, executor: Executor) -> Prepared:
-    """With the request's item vectors, if it has any."""
+def with_vectors(data: Prepared, request: ReadRequest, executor: Executor) -> Prepared:
+    """The data with the request's item vectors, if it has any."""
     if request.item_vectors is None:
         return data
     column = None if request.vector_column is None else str(request.vector_column)
-    names, given = vectors.read_vectors(request.item_vectors, column)
-    if not (shared := int((ids.IdIndex(data.item_ids).find(names) >= 0).sum())):
-        raise UserError(f"None of the items that have vectors, such as {names[0]}, is in the log.")
-    notes = {"read": data.counts()} | data.notes | {"vectors": [len(names), len(names) - shared]}
+    given = vectors.read_vectors(request.item_vectors, column)
+    in_log = int(np.count_nonzero(ids.IdIndex(data.item_ids).find(given.ids) >= 0))
+    if not in_log:
+        raise UserError(f"None of the items that have vectors, such as {given.ids[0]}, is in the log.")
+    notes = data.notes.copy()
+    notes["read"] = data.counts_as_read()
+    notes["vectors"] = [len(given.ids), len(given.ids) - in_log]
     data = replace(data, notes=notes)
-    return vectors.with_items(data, [], [*vectors.described(data), (names, given)], executor.folder)
+    return vectors.extend_catalog(data, [], [*vectors.stored_in(data), given], executor.folder)
 
 
 def filters_of(data: Prepared) -> Filters:
-    return Filters(**data.notes.get("filters", {}))
+    """The filters that the data has passed."""
+    return Filters(**data.notes["filters"])
 
 
 def precedent_of(data: Prepared) -> Precedent:
+    """How the data's log was read, for a later log to follow."""
     notes = data.notes
-    chosen = notes.get("columns", {})
-    used = {name for names in chosen.values() for name in names}
-    passed_over = [name for name in notes.get("names", ()) if name not in used]
-    return Precedent(
-        chosen, passed_over, notes.get("separator"), notes.get("time_format") or notes.get("dates")
-    )
+    used = {name for names in notes["columns"].values() for name in names}
+    passed_over = [name for name in notes["names"] if name not in used]
+    return Precedent(notes["columns"], passed_over, notes["separator"], notes["time_format"])
 
 
-def keep(data: Prepared, folder: files.Location) -> dict[str, Any]:
+def keep(data: Prepared, folder: Location) -> dict[str, Any]:
+    """Store the data, unless the folder has the same already, and return its summary."""
     release_memory()
     announce(data)
     if not prepared.is_prepared(folder):

@@ -11,9 +11,9 @@ from distgrow.data.histories import Histories
 class Sizes:
     """The counts that defaults and memory plans follow from."""
 
-    items: int
+    items: int  # in the catalog
     events: int  # for training
-    users: int
+    users: int  # who have any of those
 
     @staticmethod
     def of(training: Histories, items: int) -> "Sizes":
@@ -21,4 +21,5 @@ class Sizes:
 
     @property
     def targets(self) -> int:
+        """Every training event but each user's first."""
         return self.events - self.users

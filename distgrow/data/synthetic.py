@@ -6,6 +6,14 @@ import pyarrow as pa
 from distgrow.data import noise
 
 AISLE = 25  # products in an aisle
+_COMPANIONS = 3  # products in its aisle that tend to follow each one
+# A uniform draw picks a shopper's next move: the first of these that it lies below, or else any product.
+_TO_COMPANION = 0.4
+_WITHIN_AISLE = 0.7
+_TO_FAVOURITE_AISLE = 0.9
+_OPENING_TIME = 1_700_000_000
+_ARRIVAL_SECONDS = 60 * 86_400
+_MEAN_PAUSE_SECONDS = 4 * 3600
 
 
 def shop_log(users: int, items: int, mean_events: float = 20, seed: int = 0) -> pa.Table:
@@ -17,25 +25,36 @@ def shop_log(users: int, items: int, mean_events: float = 20, seed: int = 0) -> 
     rng = np.random.default_rng(seed)
     aisles = max(1, items // AISLE)
 
-    def skewed(count: int, size: int) -> np.ndarray:
-        return (count * rng.random(size) ** 2.5).astype(np.int64)
+    def popular(choices: int, size: int) -> np.ndarray:
+        """Draws from `range(choices)`, which favour the low numbers."""
+        return (choices * rng.random(size) ** 2.5).astype(np.int64)
 
     lengths = 3 + rng.geometric(1 / max(1, mean_events - 3), users)
+    favourite_aisle = popular(aisles, users)
+    # All shoppers move at once. These arrays have an element for each who is still there.
     shopper = np.arange(users)
-    favourite = skewed(aisles, users)
-    item = favourite * AISLE + skewed(AISLE, users)
-    clock = 1_700_000_000 + rng.integers(0, 60 * 86_400, users)
-    rounds = []
+    item = favourite_aisle * AISLE + popular(AISLE, users)
+    time = _OPENING_TIME + rng.integers(0, _ARRIVAL_SECONDS, users)
+    steps = []
     while len(shopper):
-        rounds.append((shopper, item % items, clock))
-        stays = lengths[shopper] > len(rounds)
-        shopper, item, clock = shopper[stays], item[stays], clock[stays]
-        move, count = rng.random(len(shopper)), len(shopper)
+        steps.append((shopper, item % items, time))
+        stays = lengths[shopper] > len(steps)
+        shopper = shopper[stays]
+        item = item[stays]
+        time = time[stays]
+
+        count = len(shopper)
+        move = rng.random(count)
         aisle = np.select(
-            [move < 0.7, move < 0.9], [item // AISLE, favourite[shopper]], skewed(aisles, count)
+            [move < _WITHIN_AISLE, move < _TO_FAVOURITE_AISLE],
+            [item // AISLE, favourite_aisle[shopper]],
+            popular(aisles, count),
         )
-        companion = (noise.uniform(item * 3 + skewed(3, count), seed) * (AISLE - 1)).astype(np.int64)
-        item = aisle * AISLE + np.where(move < 0.4, item + 1 + companion, skewed(AISLE, count)) % AISLE
-        clock = clock + 1 + rng.exponential(4 * 3600, count).astype(np.int64)
-    user, item, clock = (np.concatenate(column) for column in zip(*rounds, strict=True))
-    return pa.table({"user_id": user, "item_id": item, "timestamp": clock})
+        companion_key = item * _COMPANIONS + popular(_COMPANIONS, count)
+        companion = item + 1 + (noise.uniform(companion_key, seed) * (AISLE - 1)).astype(np.int64)
+        within_aisle = np.where(move < _TO_COMPANION, companion, popular(AISLE, count)) % AISLE
+        item = aisle * AISLE + within_aisle
+        time = time + 1 + rng.exponential(_MEAN_PAUSE_SECONDS, count).astype(np.int64)
+
+    user_column, item_column, time_column = (np.concatenate(column) for column in zip(*steps, strict=True))
+    return pa.table({"user_id": user_column, "item_id": item_column, "timestamp": time_column})

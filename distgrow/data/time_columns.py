@@ -1,14 +1,15 @@
-"""Logs that have a day in one column and something finer in another."""
+"""Choose the time columns of a log that has a day in one column and something finer in another."""
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data import clocks, columns, times
-from distgrow.data.columns import CLOCK, Field
+from distgrow.data import clocks, columns, time_parsing, times
+from distgrow.data.columns import TIME_OF_DAY, Field
 from distgrow.errors import UserError
 
 _TIME_NAME = re.compile(r"time|date|hour|stamp|epoch|clock|(^|[\W_])(ts|at|day|dt)($|[\W_])", re.IGNORECASE)
@@ -20,65 +21,99 @@ _HOUR = 3600
 
 
 class _Kind(Enum):
+    """What a column's values are."""
+
     DAY = auto()
-    MOMENT = auto()
-    CLOCK = auto()  # a time of day
+    MOMENT = auto()  # a day and a time of day
+    TIME_OF_DAY = auto()
     NUMBER = auto()
     OTHER = auto()
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """A column whose name suggests a time, with its first rows."""
+
+    index: int
+    field: Field
+    values: pa.ChunkedArray
+    seconds: list[np.ndarray]  # since 1970, for each way to read the values as days or moments
+    kind: _Kind
+
+
 def refined(
     fields: Sequence[Field],
-    places: dict[str, int],
+    chosen: dict[str, int],
     sample: Callable[[list[int]], list[pa.ChunkedArray]],
     time_format: str | None,
     source: str,
 ) -> dict[str, int]:
-    """`places`, whose time was chosen by its name alone, with the column or the two that give it in full."""
-    chosen = places["time"]
-    others = [at for at, each in enumerate(fields) if at not in places.values() and _could_be_time(each)]
-    others = [at for at in others if columns.goes_with(fields[at], fields[places["item"]])]
-    if not others:
-        return places
-    values = dict(zip([chosen, *others], sample([chosen, *others]), strict=True))
-    seconds = {at: _seconds(column, time_format) for at, column in values.items()}
-    kinds = {at: _kind(column, seconds[at]) for at, column in values.items()}
+    """`chosen`, whose time column was found by its name alone, with the one or two that give the full time.
 
-    def of_kind(kind: _Kind) -> list[int]:
-        return [at for at in others if kinds[at] == kind]
+    `chosen` has each role's index in `fields`, and `sample` reads the first rows of some fields.
+    """
+    item = fields[chosen["item"]]
+    unused = [
+        index
+        for index, field in enumerate(fields)
+        if index not in chosen.values() and _could_be_time(field) and columns.goes_with(field, item)
+    ]
+    if not unused:
+        return chosen
+    indices = [chosen["time"], *unused]
+    candidates = []
+    for index, values in zip(indices, sample(indices), strict=True):
+        seconds = _seconds(values, time_format)
+        candidates.append(_Candidate(index, fields[index], values, seconds, _kind(values, seconds)))
+    time, *others = candidates
+    if time.kind == _Kind.DAY:
+        return chosen | _finer_than(time, others, source)
+    return chosen | _day_for(time, others, source)
 
-    def ask(day: int, finer: list[int]) -> UserError:
-        listed = " or ".join(repr(fields[at].name) for at in finer)
-        return UserError(
-            f"In {source}, {fields[day].name!r} has only days, "
-            f"and {listed} may order the events within them. "
-            f"Give --time-column '{fields[day].name},{fields[finer[0]].name}' to use two columns, "
-            "or the name of one."
-        )
 
-    if kinds[chosen] == _Kind.DAY:
-        finer = [at for at in of_kind(_Kind.MOMENT) if _agrees(seconds[chosen], seconds[at])]
-        finer = finer or of_kind(_Kind.CLOCK)
-        if len(finer) == 1:
-            return places | {CLOCK if kinds[finer[0]] == _Kind.CLOCK else "time": finer[0]}
-        finer = finer or [at for at in of_kind(_Kind.NUMBER) if _WITHIN_DAY.match(_name(fields[at]))]
-        if finer:
-            raise ask(chosen, finer)
-        return places
-    days = of_kind(_Kind.DAY)
-    days = [days[at] for at in columns.matches([_name(fields[at]) for at in days], "time", None)] or days
-    if days and kinds[chosen] == _Kind.CLOCK:
+def _finer_than(day: _Candidate, others: list[_Candidate], source: str) -> dict[str, int]:
+    """The role to change, if another column orders the events within the chosen column's days."""
+    moments = [each for each in others if each.kind == _Kind.MOMENT and _fall_on(day.seconds, each.seconds)]
+    if len(moments) == 1:
+        return {"time": moments[0].index}
+    times_of_day = [each for each in others if each.kind == _Kind.TIME_OF_DAY]
+    if not moments and len(times_of_day) == 1:
+        return {TIME_OF_DAY: times_of_day[0].index}
+    numbers = [each for each in others if each.kind == _Kind.NUMBER and _WITHIN_DAY.match(_name(each.field))]
+    doubtful = moments or times_of_day or numbers
+    if doubtful:
+        raise _ambiguity(day, doubtful, source)
+    return {}
+
+
+def _day_for(time: _Candidate, others: list[_Candidate], source: str) -> dict[str, int]:
+    """The roles to change, if the chosen column holds times of day and another holds their days."""
+    days = [each for each in others if each.kind == _Kind.DAY]
+    with_usual_name = columns.matches([_name(each.field) for each in days], "time", None)
+    if with_usual_name:
+        days = [days[index] for index in with_usual_name]
+    if not days:
+        return {}
+    if time.kind == _Kind.TIME_OF_DAY:
         if len(days) > 1:
-            raise ask(days[0], [chosen])
-        return places | {"time": days[0], CLOCK: chosen}
-    could_be_clock = kinds[chosen] == _Kind.NUMBER and _name(fields[chosen]) == "time"
-    if days and could_be_clock and not _orders(values[chosen], seconds[days[0]]):
-        raise ask(days[0], [chosen])
-    return places
+            raise _ambiguity(days[0], [time], source)
+        return {"time": days[0].index, TIME_OF_DAY: time.index}
+    could_be_time_of_day = time.kind == _Kind.NUMBER and _name(time.field) == "time"
+    if could_be_time_of_day and not _sorts_days(time.values, days[0].seconds):
+        raise _ambiguity(days[0], [time], source)
+    return {}
+
+
+def _ambiguity(day: _Candidate, finer: list[_Candidate], source: str) -> UserError:
+    listed = " or ".join(repr(each.field.name) for each in finer)
+    return UserError(
+        f"In {source}, {day.field.name!r} has only days, and {listed} may order the events within them. "
+        f"Give --time-column '{day.field.name},{finer[0].field.name}' to use two columns, or the name of one."
+    )
 
 
 def _name(field: Field) -> str:
-    return columns.plain(field.path[-1])
+    return columns.normalized(field.path[-1])
 
 
 def _could_be_time(field: Field) -> bool:
@@ -86,38 +121,46 @@ def _could_be_time(field: Field) -> bool:
 
 
 def _seconds(column: pa.ChunkedArray, time_format: str | None) -> list[np.ndarray]:
-    """Seconds since 1970, for each way to read a column as days or moments."""
-    for form in dict.fromkeys([time_format, None]):
+    # The user's format may be meant for another column.
+    for tried_format in dict.fromkeys([time_format, None]):
         try:
-            readings = [clocks.as_days(each) for each in times.readings(column, form).values()]
+            readings = time_parsing.readings(column, tried_format)
         except UserError:
             continue
-        return [found for found in map(clocks.seconds, readings) if found is not None]
+        seconds = [clocks.seconds(clocks.as_days(reading)) for reading in readings.values()]
+        return [each for each in seconds if each is not None]
     return []
 
 
 def _kind(column: pa.ChunkedArray, seconds: list[np.ndarray]) -> _Kind:
     if column.null_count == len(column):
         return _Kind.OTHER
-    if times.is_clock(column):
-        return _Kind.CLOCK
+    if time_parsing.is_time_of_day(column):
+        return _Kind.TIME_OF_DAY
     if seconds:
         return _Kind.MOMENT if np.nanmax(seconds[0] % clocks.DAY) > 0 else _Kind.DAY
     try:
-        kind = times.parse(column).type
+        dtype = times.parse(column).type
     except UserError:
         return _Kind.OTHER
-    return _Kind.OTHER if pa.types.is_null(kind) else _Kind.NUMBER
+    return _Kind.OTHER if pa.types.is_null(dtype) else _Kind.NUMBER
 
 
-def _agrees(days: list[np.ndarray], moments: list[np.ndarray]) -> bool:
-    """Whether nearly every moment falls on its day, in some time zone."""
-    offsets = (moment - day for day in days for moment in moments)
-    return any(np.mean((offset >= -14 * _HOUR) & (offset < 36 * _HOUR)) > 0.9 for offset in offsets)
+def _fall_on(day_readings: list[np.ndarray], moment_readings: list[np.ndarray]) -> bool:
+    """Whether nearly every moment falls on its row's day, in some time zone and by some reading."""
+    for days in day_readings:
+        for moments in moment_readings:
+            since_midnight = moments - days
+            if np.mean((since_midnight >= -14 * _HOUR) & (since_midnight < 36 * _HOUR)) > 0.9:
+                return True
+    return False
 
 
-def _orders(numbers: pa.ChunkedArray, days: list[np.ndarray]) -> bool:
-    """Whether sorting by the numbers sorts several days too."""
+def _sorts_days(numbers: pa.ChunkedArray, day_readings: list[np.ndarray]) -> bool:
+    """Whether sorting by the numbers sorts several days too, so that they are whole times."""
     order = np.argsort(clocks.floats(times.parse(numbers)), kind="stable")
-    steps = (np.diff(each[order]) for each in days)
-    return any((step > 0).any() and not (step < 0).any() for step in steps)
+    for days in day_readings:
+        steps = np.diff(days[order])
+        if (steps > 0).any() and not (steps < 0).any():
+            return True
+    return False

@@ -2,42 +2,58 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from distgrow.data import columns, ids, nested, reader
 from distgrow.data.arrays import chunk_slices
-from distgrow.data.filters import renumbered
 from distgrow.data.numeric import numbers
 from distgrow.data.prepared import Prepared
 from distgrow.data.sources import Log
+from distgrow.data.subsets import recoded_events
 from distgrow.errors import UserError
 from distgrow.host_memory import large_array
 
-_ROWS = 1 << 16  # converted at a time
-Described = tuple[pa.Array, np.ndarray]  # ids, and their unit vectors in fp16
+_CHUNK_ROWS = 1 << 16  # converted at a time
 
 
-def read_vectors(source: Log, column: str | None = None) -> Described:
-    """From a table with an item column, and either a column of lists or a column for each number."""
+class ItemVectors(NamedTuple):
+    """Some items, and a vector for each."""
+
+    ids: pa.Array  # sorted
+    vectors: np.ndarray  # [items, width] in fp16, of length one, or zero for an item that has none
+
+
+def read_vectors(source: Log, column: str | None = None) -> ItemVectors:
+    """Read a table with an item column, and either a column of lists or a column for each number."""
     roles = {"item": None, columns.REST: None} if column is None else {"item": None, "vector": column}
-    names = []
+    id_tables = []
     parts = []
-    for table in reader.whole_chunks(source, columns.Wanted(roles), explode=False):
-        names.append(table.select(["item"]))
-        parts += [_unit(_matrix(table[some])) for some in chunk_slices(len(table), _ROWS)]
-    if not parts or len({part.shape[1] for part in parts}) > 1:
+    for table in reader.strict_chunks(source, columns.Wanted(roles), explode=False):
+        id_tables.append(table.select(["item"]))
+        for rows in chunk_slices(len(table), _CHUNK_ROWS):
+            parts.append(_normalized(_matrix(table[rows])))
+    if len({part.shape[1] for part in parts}) != 1:
         raise UserError("The item vectors must all have one length, and there must be some.")
-    codes, known = ids.encode(reader.read(names, columns.Wanted({"item": None}))["item"], "item")
-    if not len(known):
+
+    raw_ids = reader.read(id_tables, columns.Wanted({"item": None}))["item"]
+    codes, item_ids = ids.encode(raw_ids, "item")
+    if not len(item_ids):
         raise UserError("The item vectors have no ids: their item column is blank.")
-    if len(known) < np.count_nonzero(codes >= 0):
-        raise UserError(f"Item {known[np.bincount(codes[codes >= 0]).argmax()]} has more than one vector.")
-    vectors, done = _zeros(len(known) + 1, parts[0].shape[1]), 0
+    if len(item_ids) < np.count_nonzero(codes >= 0):
+        most_repeated = np.bincount(codes[codes >= 0]).argmax()
+        raise UserError(f"Item {item_ids[most_repeated]} has more than one vector.")
+
+    vectors = _zeros(
+        len(item_ids) + 1, parts[0].shape[1]
+    )  # rows with no id, whose code is −1, go to the last
+    start = 0
     for part in parts:
-        vectors[codes[done : done + len(part)]], done = part, done + len(part)
-    return known, vectors[:-1]
+        vectors[codes[start : start + len(part)]] = part
+        start += len(part)
+    return ItemVectors(item_ids, vectors[:-1])
 
 
 def _zeros(rows: int, width: int) -> np.ndarray:
@@ -45,47 +61,64 @@ def _zeros(rows: int, width: int) -> np.ndarray:
 
 
 def _matrix(table: pa.Table) -> np.ndarray:
-    others = table.drop_columns("item")
-    lists = [name for name in others.column_names if nested.is_list(others[name].type)]
-    if len(lists) > 1:
-        both = " and ".join(repr(name.removeprefix(columns.REST)) for name in lists)
-        raise UserError(f"{both} could each be the item vectors. Choose with --vector-column.")
-    if not others.num_columns or (not lists and "vector" in others.column_names):
+    """[rows, width]: the numbers beside the item column."""
+    table = table.drop_columns("item")
+    list_names = [name for name in table.column_names if nested.is_list(table[name].type)]
+    if len(list_names) > 1:
+        listed = " and ".join(repr(name.removeprefix(columns.REST)) for name in list_names)
+        raise UserError(f"{listed} could each be the item vectors. Choose with --vector-column.")
+    if list_names:
+        lists = table[list_names[0]].combine_chunks()
+        if lists.null_count or len(lists.value_lengths().unique()) > 1:
+            raise UserError("The item vectors must all have one length. Leave out the items that have none.")
+        return numbers(pa.chunked_array([lists.flatten()]), "vector").reshape(len(lists), -1)
+
+    if not table.num_columns or "vector" in table.column_names:
         raise UserError("The item vectors need one column of lists, or a column for each number.")
-    if not lists:
-        return np.stack([numbers(others[name], f"vectors' {name[1:]!r}") for name in others.column_names], 1)
-    column = others[lists[0]].combine_chunks()
-    if column.null_count or len(column.value_lengths().unique()) > 1:
-        raise UserError("The item vectors must all have one length. Leave out the items that have none.")
-    return numbers(pa.chunked_array([column.flatten()]), "vector").reshape(len(table), -1)
+    dimensions = [
+        numbers(table[name], f"vectors' {name.removeprefix(columns.REST)!r}") for name in table.column_names
+    ]
+    return np.stack(dimensions, 1)
 
 
-def _unit(matrix: np.ndarray) -> np.ndarray:
+def _normalized(matrix: np.ndarray) -> np.ndarray:
     if not np.isfinite(matrix).all():
         raise UserError(
             "An item vector has a blank, NaN or infinite number. Leave out the items that have none."
         )
-    return (matrix / np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-30)).astype(np.float16)
+    norms = np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-30)
+    return (matrix / norms).astype(np.float16)
 
 
-def described(data: Prepared) -> list[Described]:
-    return [] if data.vectors is None else [(data.item_ids, data.vectors)]
+def stored_in(data: Prepared) -> list[ItemVectors]:
+    """The data's own vectors, or an empty list."""
+    return [] if data.vectors is None else [ItemVectors(data.item_ids, data.vectors)]
 
 
-def with_items(data: Prepared, more: list[pa.Array], given: list[Described], folder: Path | None) -> Prepared:
-    """The catalog gains the `more` ids and the described ones. A later vector replaces an earlier one."""
-    if len({vectors.shape[1] for _, vectors in given}) > 1:
+def extend_catalog(
+    data: Prepared, more_ids: list[pa.Array], given: list[ItemVectors], folder: Path | None
+) -> Prepared:
+    """The data with the `given` vectors, and with their items and `more_ids` in its catalog."""
+    if len({each.vectors.shape[1] for each in given}) > 1:
         raise UserError("The new item vectors are not as long as those that the data already has.")
-    (ours, *others), known = ids.united(data.item_ids, [*more, *(names for names, _ in given)], "item")
-    items = {"id": known}
+    added_ids = [*more_ids, *(each.ids for each in given)]
+    (own_codes, *added_codes), item_ids = ids.union(data.item_ids, added_ids, "item")
+    items = {"id": item_ids}
     if given:
-        matrix = _zeros(len(known), given[0][1].shape[1])
-        for theirs, (_, vectors) in zip(others[len(more) :], given, strict=True):
-            for some in chunk_slices(len(theirs), _ROWS):
-                has = vectors[some].any(1)
-                matrix[theirs[some][has]] = vectors[some][has]
+        matrix = _merged(given, added_codes[len(more_ids) :], len(item_ids))
         items["vector"] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
-    same = known.type == data.item_ids.type and len(known) == len(ours)
-    return replace(
-        data, events=data.events if same else renumbered(data, ours, None, folder), items=pa.table(items)
-    )
+
+    codes_stay = item_ids.type == data.item_ids.type and len(item_ids) == len(own_codes)
+    events = data.events if codes_stay else recoded_events(data, own_codes, None, folder)
+    return replace(data, events=events, items=pa.table(items))
+
+
+def _merged(given: list[ItemVectors], codes_of_each: list[np.ndarray], items: int) -> np.ndarray:
+    """[items, width]. A later vector replaces an earlier one, unless it is zero."""
+    matrix = _zeros(items, given[0].vectors.shape[1])
+    for each, codes in zip(given, codes_of_each, strict=True):
+        for rows in chunk_slices(len(codes), _CHUNK_ROWS):
+            vectors = each.vectors[rows]
+            is_nonzero = vectors.any(1)
+            matrix[codes[rows][is_nonzero]] = vectors[is_nonzero]
+    return matrix

@@ -10,50 +10,71 @@ import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distgrow.data import preparing, sources
+from distgrow.data.executor import Executor, Result, Task
+from distgrow.data.request import ReadRequest
 from distgrow.errors import UserError
 from distgrow.launch.job import Cluster
 from distgrow.messages import logger
 from distgrow.storage import files
+from distgrow.storage.files import Location
 
 
-def _on_ray_data(work: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
-    def do(row: dict[str, Any]) -> dict[str, Any]:
-        try:
-            outcome = work(pickle.loads(row["task"])[0])
-        except UserError as error:
-            outcome = error
-        return {"number": row["number"], "outcome": pickle.dumps(outcome)}
-
-    rows = [{"number": number, "task": pickle.dumps([task])} for number, task in enumerate(tasks)]
-    done = ray.data.from_items(rows, override_num_blocks=len(rows)).map(do, scheduling_strategy="SPREAD")
-    outcomes = [
-        pickle.loads(row["outcome"]) for row in sorted(done.take_all(), key=lambda row: row["number"])
-    ]
-    for mistake in (outcome for outcome in outcomes if isinstance(outcome, UserError)):
-        raise mistake
-    return outcomes
-
-
-def _seen_by_all(locations: list[files.Location]) -> bool:
-    look = ray.remote(num_cpus=0)(lambda: all(location.exists() for location in locations))
-    nodes = [
-        NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]
-    ]
-    return all(ray.get([look.options(scheduling_strategy=node).remote() for node in nodes]))
-
-
-def prepare(cluster: Cluster, request: preparing.ReadRequest, out: files.Location) -> dict[str, Any]:
+def prepare(cluster: Cluster, request: ReadRequest, out: Location) -> dict[str, Any]:
+    """Prepare a log into `out`, and return its summary. This runs in the driver process."""
     ray.data.DataContext.get_current().enable_progress_bars = False
+    inputs = _input_files(request)
+    scratch = files.scratch_near(out)
     shared = files.beside(out, f".{out.name}-{uuid.uuid4().hex[:8]}{files.UNFINISHED}")
-    inputs = [s.location for log in request.logs.values() for s in sources.find(log) if s.location]
+    probe = shared / "probe.json"
     try:
-        files.write_json(shared / "probe.json", {})
-        executor = preparing.Executor(files.scratch_near(out))
-        if _seen_by_all([shared / "probe.json", *dict.fromkeys(inputs)]):
-            executor = preparing.Executor(executor.folder, _on_ray_data, shared)
+        files.write_json(probe, {})
+        if _seen_by_all_nodes([probe, *inputs]):
             logger.info("Preparing on Ray Data, with %d CPUs.", ray.cluster_resources().get("CPU", 0))
+            executor = Executor(scratch, _map_on_ray_data, shared)
         else:
             logger.warning("Not every node sees the log and %s, so this machine prepares it alone.", out)
+            executor = Executor(scratch)
         return preparing.keep(preparing.prepare(request, executor), out)
     finally:
         files.remove(shared)
+
+
+def _input_files(request: ReadRequest) -> list[Location]:
+    found = [source for log in request.logs.values() for source in sources.find(log)]
+    return list(dict.fromkeys(source.location for source in found if source.location is not None))
+
+
+def _seen_by_all_nodes(locations: list[Location]) -> bool:
+    @ray.remote(num_cpus=0)
+    def all_exist() -> bool:
+        return all(location.exists() for location in locations)
+
+    answers = []
+    for node in ray.nodes():
+        if node["Alive"]:
+            on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            answers.append(all_exist.options(scheduling_strategy=on_node).remote())
+    return all(ray.get(answers))
+
+
+def _map_on_ray_data(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """A `ParallelMap`. Tasks and results are small records, which travel as one pickle a row."""
+
+    def run_row(row: dict[str, Any]) -> dict[str, Any]:
+        outcome: Result | UserError
+        try:
+            outcome = work(pickle.loads(row["task"]))
+        except UserError as error:  # Ray would wrap it, and print a traceback
+            outcome = error
+        return {"number": row["number"], "outcome": pickle.dumps(outcome)}
+
+    rows = [{"number": number, "task": pickle.dumps(task)} for number, task in enumerate(tasks)]
+    dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+    done = dataset.map(run_row, scheduling_strategy="SPREAD").take_all()
+    results = []
+    for row in sorted(done, key=lambda row: row["number"]):
+        outcome = pickle.loads(row["outcome"])
+        if isinstance(outcome, UserError):
+            raise outcome
+        results.append(outcome)
+    return results

@@ -1,3 +1,5 @@
+"""A spreadsheet saves an empty row as its separators, and that is no row."""
+
 import numpy as np
 
 from distgrow.data.vectors import read_vectors
@@ -12,7 +14,8 @@ def test_rows_of_separators_among_item_vectors_are_passed_over(tmp_path):
 
 
 def test_rows_of_separators_among_lists_are_passed_over(tmp_path):
-    header, rows = "list_id,position,item,clicked,time\n", ["1,1,x,0,2024-01-31\n", "1,,y,,2024-01-31\n"]
+    header = "list_id,position,item,clicked,time\n"
+    rows = ["1,1,x,0,2024-01-31\n", "1,,y,,2024-01-31\n"]
     (tmp_path / "clean.csv").write_text(header + "".join(rows))
     (tmp_path / "saved.csv").write_text(header + ",,,,\n".join(rows) + ",,,,\n")
     clean = read_lists(tmp_path / "clean.csv", True)

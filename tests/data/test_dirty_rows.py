@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import distgrow
 from distgrow import UserError
 from distgrow.config import Settings
-from distgrow.data import prepared, recent
+from distgrow.data import recent
 from distgrow.data.arrays import containing
-from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.data.split import make_split
 from distgrow.data.synthetic import shop_log
 from distgrow.retrieval.task import EventDataModule
@@ -34,9 +33,9 @@ def held_out(log, kind):
     """The user, item and time of each validation and test event, but for the bot's."""
     data = read(log)
     split = make_split(data, Settings().updated({"data.split": kind}))
-    places = np.concatenate([split.valid, split.test])
-    users = data.user_ids.take(containing(data.offsets, places)).to_pylist()
-    events = zip(users, data.item[places], data.time.take(places).to_pylist(), strict=True)
+    indices = np.concatenate([split.valid, split.test])
+    users = data.user_ids.take(containing(data.offsets, indices)).to_pylist()
+    events = zip(users, data.item[indices], data.time.take(indices).to_pylist(), strict=True)
     return [event for event in events if event[0] != BOT]
 
 
@@ -69,28 +68,13 @@ def test_a_log_of_noise_written_twice_teaches_nothing(tmp_path):
     assert not report["keep_seen"] and report["hr@10"] < 0.12
 
 
-def test_earlier_prepared_data_loses_its_duplicates_and_its_own_run_still_resumes(tmp_path, monkeypatch):
-    twice, settings = pd.concat([LOG, LOG]), {"train.max_steps": 2, "model.memory": False}
-    with monkeypatch.context() as patch:
-        patch.setattr(distgrow.storage.files, "FORMAT", 3)
-        old = prepare(ReadRequest(twice), keep_duplicates=True)
-        old.notes.clear()
-        old.save(tmp_path / "data")
-        patch.setattr("distgrow.api.data.keeps_duplicates", lambda folder: True)
-        distgrow.train(twice, tmp_path / "run", settings)
-    assert len(prepared.load(tmp_path / "data").item) == len(twice) and read(tmp_path / "data") == read(LOG)
-    for steps, log in enumerate((twice, tmp_path / "data"), 3):
-        assert distgrow.train(log, tmp_path / "run", settings | {"train.max_steps": steps}).run.data == old
-
-
 @pytest.mark.parametrize("events", [150, 300_000])
 def test_a_bot_decides_no_default_and_no_popular_item(events):
     dirty = pd.concat([LOG, rows(BOT, 149, END - events // 2 + np.arange(events))])
     clean, found = (EventDataModule(read(log)).resolve_settings({}, None) for log in (LOG, dirty))
     assert found.data == clean.data and found.model == clean.model and not found.data.keep_seen
-    assert found.train.batch == clean.train.batch and found.train.epochs == pytest.approx(
-        clean.train.epochs, 0.15
-    )
+    assert found.train.batch == clean.train.batch
+    assert found.train.epochs == pytest.approx(clean.train.epochs, 0.15)
     assert 149 not in trending(dated(dirty))[:3] + trending(dirty)[:3]
 
 
@@ -117,7 +101,8 @@ def test_a_bot_is_a_small_part_of_what_is_learned_and_held_out():
     ids=["a stranger in 2099", "several in 2099", "months ahead", "in 1970"],
 )
 def test_stray_times_move_no_window_and_no_split(form, strays):
-    clean, dirty = form(LOG), form(pd.concat([LOG, strays]))
+    clean = form(LOG)
+    dirty = form(pd.concat([LOG, strays]))
     assert trending(dirty) == trending(clean) and len(read(dirty).item) == len(dirty)
     for kind in ("default", "time"):
         assert held_out(dirty, kind) == held_out(clean, kind)
@@ -131,9 +116,10 @@ def test_one_user_a_little_ahead_does_not_move_the_week():
 @pytest.mark.parametrize("columns", [["user_id", "item_id", "timestamp"], ["user_id", "item_id"]], ids=len)
 def test_held_out_events_that_an_earlier_file_has_are_refused(columns):
     from_end = LOG.groupby("user_id").cumcount(ascending=False)
-    train, valid, test, whole = (
-        LOG[part][columns] for part in (from_end > 1, from_end == 1, from_end == 0, from_end >= 0)
-    )
+    whole = LOG[columns]
+    train = whole[from_end > 1]
+    valid = whole[from_end == 1]
+    test = whole[from_end == 0]
 
     def split(log, valid, test):
         return make_split(read(log, valid=valid, test=test), Settings().updated({"data.split": "given"}))

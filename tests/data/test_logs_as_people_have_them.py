@@ -1,3 +1,5 @@
+"""Compressed and partitioned logs, dates as people write them, filters, and sizes beyond reason."""
+
 import json
 import lzma
 import zipfile
@@ -18,7 +20,7 @@ FRAME = pd.DataFrame({"user": [1, 2, 1, 1], "item": ["a", "b:c", "c", "d"], "tim
 EXPECTED = {1: ["c", "d", "a"], 2: ["b:c"]}
 
 
-def test_double_colons_packings_partitions_and_polars(tmp_path):
+def test_double_colons_compression_partitions_and_polars(tmp_path):
     content = FRAME.to_csv(index=False)
     (tmp_path / "a.csv.xz").write_bytes(lzma.compress(content.encode()))
     (tmp_path / "a.inter").write_text(
@@ -136,10 +138,8 @@ def test_prepare_says_what_it_read_chose_and_dropped(command, tmp_path):
     _, out, said = command(
         "prepare", tmp_path / "log.csv", "--out", tmp_path / "data", "--min-rating=5", "--json"
     )
-    assert (
-        json.loads(out).items()
-        >= {"events": 7, "users": 3, "items": 3, "kept": {"events": 3, "users": 3, "items": 3}}.items()
-    )
+    counts = {"events": 7, "users": 3, "items": 3, "kept": {"events": 3, "users": 3, "items": 3}}
+    assert json.loads(out).items() >= counts.items()
     for part in (
         "Columns: user 'user', item 'item', rating 'rating'",
         "file order",
@@ -153,10 +153,8 @@ def test_prepare_says_what_it_read_chose_and_dropped(command, tmp_path):
 
 def test_a_mostly_empty_column_is_not_chosen_in_silence(command, tmp_path):
     (tmp_path / "log.csv").write_text("user_id,item\n" + "NA,1\n" * 9 + "5,2\n")
-    assert (
-        "'user_id' is empty in 90% of the rows"
-        in command("prepare", tmp_path / "log.csv", "--out", tmp_path / "data")[2]
-    )
+    _, _, said = command("prepare", tmp_path / "log.csv", "--out", tmp_path / "data")
+    assert "'user_id' is empty in 90% of the rows" in said
 
 
 @pytest.mark.parametrize(

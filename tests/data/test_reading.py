@@ -1,3 +1,5 @@
+"""Reading a log gives its events exactly, or refuses it with the cause."""
+
 import datetime
 import gzip
 import io
@@ -10,20 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgrow import UserError
-from distgrow.data import ids, preparing
+from distgrow.data import ids
+from tests.data.logs import sequences
 
 CLEAN = "user_id,item_id,timestamp\n1,a,30\n2,b,10\n1,c,20\n1,d,20\n"
 EXPECTED = {1: ["c", "d", "a"], 2: ["b"]}
-
-
-def sequences(log, **columns):
-    data = preparing.prepare(
-        preparing.ReadRequest(log, **{f"{role}_column": name for role, name in columns.items()})
-    )
-    items = data.item_ids.take(data.item).to_pylist()
-    return {
-        user: items[data.offsets[n] : data.offsets[n + 1]] for n, user in enumerate(data.user_ids.to_pylist())
-    }
 
 
 @pytest.fixture
@@ -78,9 +71,9 @@ def test_every_source_gives_the_same_data(saved, tmp_path):
 
 
 def test_columns_can_be_named_or_numbered(saved):
-    assert sequences(saved(CLEAN.replace("user_id", "who")), user="who") == EXPECTED
+    assert sequences(saved(CLEAN.replace("user_id", "who")), user_column="who") == EXPECTED
     for text in (CLEAN, CLEAN.split("\n", 1)[1]):
-        assert sequences(saved(text), user="1", item="2", time="3") == EXPECTED
+        assert sequences(saved(text), user_column="1", item_column="2", time_column="3") == EXPECTED
 
 
 def test_without_times_the_order_is_the_files(saved):
@@ -126,9 +119,10 @@ def test_events_with_equal_times_keep_their_order(events):
     users, seconds = zip(*events, strict=True)
     times = [datetime.datetime(2024, 1, 1, second=second) for second in seconds]
     found = sequences(pa.table({"user": users, "item": range(len(events)), "time": times}))
-    assert found == {
-        u: sorted((n for n in range(len(events)) if users[n] == u), key=times.__getitem__) for u in users
-    }
+    for user in set(users):
+        rows = [row for row in range(len(events)) if users[row] == user]
+        assert found.pop(user) == sorted(rows, key=times.__getitem__)
+    assert not found
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""What each split holds out, and that batches cover the rest."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -20,20 +22,20 @@ def split_of(kind, data=DATA, **more):
     return make_split(data, Settings().updated({"data": {"split": kind, **more}}))
 
 
-def trained_places(split, data=DATA):
+def trained_events(split, data=DATA):
     return ranges(data.offsets[:-1], split.training(data).lengths)
 
 
 @pytest.mark.parametrize("kind", ["default", "leave-one-out", "time", "user"])
 def test_no_event_is_in_two_parts(kind):
     split = split_of(kind)
-    places = np.concatenate([trained_places(split), split.valid, split.test])
-    assert len(np.unique(places)) == len(places)
+    events = np.concatenate([trained_events(split), split.valid, split.test])
+    assert len(np.unique(events)) == len(events)
 
 
 def test_the_default_split_trains_on_nearly_everything():
     split = split_of("default")
-    assert len(trained_places(split)) >= 0.95 * len(DATA.item)
+    assert len(trained_events(split)) >= 0.95 * len(DATA.item)
     assert np.isin(split.test + 1, DATA.offsets).all() and (split.valid == split.test - 1).all()
 
 
@@ -64,7 +66,8 @@ def test_a_given_split_predicts_each_users_last_event_of_each_file():
     data = prepare(ReadRequest(log((1, 0), (1, 1)), log((1, 2), (2, 3), (2, 4)), log((1, 5))))
     split = split_of("given", data)
     assert split.training(data).events().tolist() == [0, 1]
-    (valid, valid_targets), (test, test_targets) = cases(data, split.valid), cases(data, split.test)
+    valid, valid_targets = cases(data, split.valid)
+    test, test_targets = cases(data, split.test)
     assert (valid.events().tolist(), valid_targets.tolist()) == ([0, 1, 3], [2, 4])
     assert (test.events().tolist(), test_targets.tolist()) == ([0, 1, 2], [5])
 
@@ -82,7 +85,8 @@ def test_a_log_too_small_to_split_is_refused():
 )
 def test_every_event_but_the_first_is_a_target_once_an_epoch(lengths, length, size, workers):
     histories = Histories.packed(np.arange(lengths.sum()), lengths)
-    batches, targets = Batches(histories, length, size, seed=0), []
+    batches = Batches(histories, length, size, seed=0)
+    targets = []
     for step in range(batches.steps_per_epoch, 2 * batches.steps_per_epoch):
         shares = [batches.batch(step, worker, workers) for worker in range(workers)]
         assert all((share.target == share.item + 1).all() for share in shares)

@@ -9,18 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgrow import UserError
-from distgrow.data import arrays, ids, prepared, sources, spill, times
+from distgrow.data import arrays, ids, prepared, sources, spill, time_selection
 from distgrow.data.preparing import Executor, ReadRequest, prepare
 from distgrow.data.synthetic import shop_log
 
 
 def in_chunks(log, rows, executor=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "CHUNK", rows)
+        patch.setattr(sources, "CHUNK_ROWS", rows)
         patch.setattr(spill, "IN_MEMORY", 100)
-        patch.setattr(arrays, "STRETCH", 3)
+        patch.setattr(arrays, "CHUNK_SIZE", 3)
         data = prepare(ReadRequest(log), executor or Executor())
-        assert data.fingerprint  # taken in stretches too
+        assert data.fingerprint  # cached now, so that it is taken in chunks too
         return data
 
 
@@ -31,9 +31,11 @@ NAMES = st.sampled_from(
 
 @given(st.data(), NAMES, NAMES, st.integers(1, 7))
 def test_chunks_change_nothing(data, users, items, rows):
-    events = data.draw(st.lists(st.tuples(*map(st.sampled_from, (users, items, "0129"))), max_size=30))
-    log = pa.table(list(zip((users[0], items[0], "5"), *events, strict=True)), ["user", "item", "time"])
-    whole, parts = prepare(ReadRequest(log)), in_chunks(log, rows)
+    event = st.tuples(st.sampled_from(users), st.sampled_from(items), st.sampled_from("0129"))
+    events = [(users[0], items[0], "5"), *data.draw(st.lists(event, max_size=30))]
+    log = pa.table(list(zip(*events, strict=True)), ["user", "item", "time"])
+    whole = prepare(ReadRequest(log))
+    parts = in_chunks(log, rows)
     assert parts == whole and parts.fingerprint == whole.fingerprint
 
 
@@ -74,20 +76,17 @@ def test_times_written_as_integers_in_one_chunk_and_decimals_in_another_are_one_
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=600), st.floats(0, 0.999), st.integers(0, 30))
-def test_selection_in_stretches_equals_sorting(values, share, most):
-    values, place = np.array(values) ** 2 + np.arange(len(values)) % 7, int(share * len(values))
+def test_selection_in_chunks_equals_sorting(values, share, most):
+    values = np.array(values) ** 2 + np.arange(len(values)) % 7
+    index = int(share * len(values))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(times, "STRETCH", 5)
-        patch.setattr(arrays, "STRETCH", 5)
-        assert times.nth(pa.array(values), place).as_py() == np.sort(values)[place]
+        patch.setattr(time_selection, "CHUNK_SIZE", 5)
+        patch.setattr(arrays, "CHUNK_SIZE", 5)
+        assert time_selection.nth(pa.array(values), index).as_py() == np.sort(values)[index]
         assert arrays.largest(values, most).tolist() == np.argsort(-values, kind="stable")[:most].tolist()
 
 
 def test_ids_at_the_ends_of_64_bits_are_found_from_text():
     known = pa.array([5, 2**64 - 1], pa.uint64())
-    assert ids.IdIndex(known).find(pa.array([str(2**64 - 1), str(2**64), "-5", "5"])).tolist() == [
-        1,
-        -1,
-        -1,
-        0,
-    ]
+    wanted = pa.array([str(2**64 - 1), str(2**64), "-5", "5"])
+    assert ids.IdIndex(known).find(wanted).tolist() == [1, -1, -1, 0]

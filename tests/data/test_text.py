@@ -32,8 +32,8 @@ def saved(tmp_path_factory):
 @contextlib.contextmanager
 def blocks_of(size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "FIRST_BLOCK", max(size, 30))
-        patch.setattr(lines, "BLOCK", size)
+        patch.setattr(lines, "FIRST_BLOCK_BYTES", max(size, 30))
+        patch.setattr(lines, "BLOCK_BYTES", size)
         yield
 
 
@@ -82,7 +82,8 @@ def test_prose_with_as_many_commas_as_a_row_stays_one_value(saved):
     block=st.integers(1, 200),
 )
 def test_whatever_a_csv_writer_writes_is_read_whole(saved, titles, separator, quoting, block):
-    writer = csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting)
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, quoting=quoting)
     writer.writerows([HEADER, *([n % 3, title, n, n] for n, title in enumerate(titles))])
     with blocks_of(block):
         data = read(saved(text.getvalue()))
@@ -96,7 +97,7 @@ def test_whatever_a_csv_writer_writes_is_read_whole(saved, titles, separator, qu
     block=st.integers(1, 400),
 )
 def test_unquoted_titles_lose_no_line_uncounted(saved, titles, ragged, block):
-    titles = ["plain"] * 3 + [title + ",more" * (n in ragged) for n, title in enumerate(titles)]
+    titles = ["plain"] * 3 + [f"{title},more" if n in ragged else title for n, title in enumerate(titles)]
     with blocks_of(block):
         data = read(saved(unquoted(titles)))
     assert len(data.item) + data.dropped == len(titles)
@@ -134,11 +135,8 @@ def test_a_header_of_unusual_names_is_no_event(saved):
 
 
 def test_spaces_and_other_separators(saved):
-    assert (
-        sequences(saved("1 7\n1 8\n"), **POSITIONS)
-        == sequences(saved("user item\n1 7\n1 8\n"))
-        == {1: [7, 8]}
-    )
+    assert sequences(saved("1 7\n1 8\n"), **POSITIONS) == {1: [7, 8]}
+    assert sequences(saved("user item\n1 7\n1 8\n")) == {1: [7, 8]}
     for separator in ("^", "~~", "¦"):
         path = saved(f"user{separator}item\n1{separator}a,b\n")
         assert sequences(path, separator=separator) == {1: ["a,b"]}
@@ -171,14 +169,14 @@ SEEDS = [
 
 @pytest.mark.parametrize("seed", range(len(SEEDS)))
 def test_damaged_text_is_read_or_refused_and_never_crashes(saved, seed):
-    rng, outcomes = random.Random(seed), set()
+    rng = random.Random(seed)
+    outcomes = set()
     for _ in range(80):
         content = bytearray(SEEDS[seed])
         for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(content))
-            content[at : at + rng.randint(0, 12)] = rng.choices(
-                b'",;\n\r {}[]:/.-019e\xff\0', k=rng.randint(0, 2)
-            )
+            start = rng.randrange(len(content))
+            garbage = rng.choices(b'",;\n\r {}[]:/.-019e\xff\0', k=rng.randint(0, 2))
+            content[start : start + rng.randint(0, 12)] = garbage
         try:
             outcomes.add(len(read(saved(bytes(content))).item) > 0)
         except UserError:

@@ -13,9 +13,11 @@ from distgrow.data import times
 from tests.data.logs import read, sequences
 
 MOMENTS = pd.Series(pd.to_datetime(["2024-01-14 09:05", "2024-01-13 23:00", "2024-01-13 08:30"]))
-DAYS, CLOCK = MOMENTS.dt.strftime("%Y-%m-%d"), MOMENTS.dt.strftime("%H:%M:%S")
+DAYS = MOMENTS.dt.strftime("%Y-%m-%d")
+CLOCK = MOMENTS.dt.strftime("%H:%M:%S")
 MILLISECONDS = MOMENTS.astype("datetime64[ms]").astype("int64")
-IN_ORDER, BY_DAY = {1: [2, 1, 0]}, {1: [1, 2, 0]}
+IN_ORDER = {1: [2, 1, 0]}
+BY_DAY = {1: [1, 2, 0]}
 
 
 def frame(**columns):
@@ -97,14 +99,15 @@ def test_a_written_time_is_read_as_itself(moments, form):
     assert times.parse(text, FORMS[form]).cast(pa.timestamp("us")).to_pylist() == moments
 
 
+# Numbers joined as dates and times join them. `from_regex` would take several times as long to draw these.
+NUMBER = st.text("0123456789", min_size=1, max_size=4)
+JOINED_NUMBER = st.builds(str.__add__, st.sampled_from("-/.: T,+"), NUMBER)
+WORD = st.sampled_from([*"APMZE", " Feb", " UTC"])
+TIME_LIKE = st.builds(str.__add__, NUMBER, st.lists(JOINED_NUMBER | WORD, max_size=6).map("".join))
+
+
 @settings(max_examples=300)
-@given(
-    st.lists(
-        st.from_regex(r"[0-9]{1,4}([-/.: T,+][0-9]{1,4}|[APMZE]| Feb| UTC){0,6}", fullmatch=True),
-        min_size=1,
-        max_size=2,
-    )
-)
+@given(st.lists(TIME_LIKE, min_size=1, max_size=2))
 def test_any_text_is_a_time_or_is_refused(texts):
     try:
         found = times.parse(pa.chunked_array([texts]))

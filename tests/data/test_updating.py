@@ -1,7 +1,5 @@
 """`--from` reads new events as its parent read the old ones, and checks that the two logs fit."""
 
-from dataclasses import replace
-
 import pandas as pd
 import pytest
 
@@ -84,12 +82,8 @@ def test_columns_and_filters_are_inherited_down_the_generations(tmp_path):
     read(pd.concat([first, shop(OLD)[1:]]), **options).save(tmp_path / "data")
     second = update(prepared.load(tmp_path / "data"), shop(NEW[:1]))
     assert by_user(update(second, shop(NEW[1:]))) == BOTH
-    assert by_user(update(second, shop(NEW[1:]), event_types=[], min_rating=float("-inf")))[2] == [
-        7,
-        8,
-        99,
-        98,
-    ]
+    unfiltered = update(second, shop(NEW[1:]), event_types=[], min_rating=float("-inf"))
+    assert by_user(unfiltered)[2] == [7, 8, 99, 98]
     with pytest.raises(UserError, match="item column is 'style'"):
         update(second, shop(NEW).drop(columns="style"))
     with pytest.raises(UserError, match="no event column"):
@@ -115,14 +109,6 @@ def test_minimum_counts_and_repeats_are_those_of_the_joined_log(tmp_path):
     second = update(old, today)
     assert by_user(second) == {1: [7, 8], 2: [7, 8], 3: [7]}
     assert by_user(update(second, NEW[:1])) == {1: [7, 8, 9], 2: [7, 8], 3: [7, 9]}
-
-
-def test_a_filter_that_an_earlier_format_did_not_record_is_asked_for():
-    log = NEW.assign(event="buy")
-    old = replace(read(OLD), notes={"filtered": {"of other types": 3}})
-    with pytest.raises(UserError, match="filtered with --event-types"):
-        update(old, log)
-    assert by_user(update(old, log, event_types="buy")) == BOTH
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,17 @@ class Batch:
 
 
 class Reader(Protocol):
+    """A source of rows in one format."""
+
     fields: list[Field]
 
-    def batches(self, places: Sequence[int], sample: bool = False) -> Iterator[Batch]:
-        """At least one batch of these fields. With `sample`, the first is small and starts the whole file."""
+    def batches(self, indices: Sequence[int], sample: bool = False) -> Iterator[Batch]:
+        """At least one batch of the fields at these indices.
+
+        With `sample`, the first batch is small and starts the whole file.
+        """
+
+
+def top_level_names(fields: Sequence[Field], indices: Sequence[int]) -> list[str]:
+    """The name of the column that each of these fields lies in."""
+    return [fields[index].path[0] for index in indices]

@@ -10,37 +10,51 @@ import pyarrow as pa
 from distgrow.data.sources import Source
 from distgrow.errors import UserError
 
-LONGEST_LINE = 8 << 20  # bytes
-FIRST_BLOCK = 1 << 20
-BLOCK = 16 << 20  # the allocator reuses blocks of this size, and fresh pages cost more than parsing them
+MAX_LINE_BYTES = 8 << 20  # bytes
+FIRST_BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = (
+    16 << 20
+)  # the allocator reuses blocks of this size, and fresh pages cost more than parsing them
 
 
 def blocks(source: Source) -> Generator[bytes, None, None]:
+    """Each block ends in a line break. The first is small, since it is often all that is needed."""
     encoding = _encoding(source)
-    with source.unpacked() as packed:
-        stream = pa.transcoding_input_stream(packed, encoding, "utf-8")
+    with source.open_decompressed() as raw:
+        stream = pa.transcoding_input_stream(raw, encoding, "utf-8")
         rest = b""
-        size = FIRST_BLOCK
+        size = FIRST_BLOCK_BYTES
         while more := stream.read(size):
-            end = 1 + more.rfind(b"\n") or 1 + more.rfind(b"\r", 0, -1)
+            end = _end_of_last_line(more)
             if end:
                 yield _normalised(b"".join([rest, memoryview(more)[:end]]))
                 rest = b""
             rest += more[end:]
-            if len(rest) > LONGEST_LINE:
-                raise UserError(f"A line of {source.name} is longer than {LONGEST_LINE >> 20} MiB.")
-            size = BLOCK
+            if len(rest) > MAX_LINE_BYTES:
+                raise UserError(f"A line of {source.name} is longer than {MAX_LINE_BYTES >> 20} MiB.")
+            size = BLOCK_BYTES
         if rest:
             yield _normalised(rest + b"\n")
 
 
+def _end_of_last_line(text: bytes) -> int:
+    """The offset after the last line break, or 0."""
+    last_break = text.rfind(b"\n")
+    if last_break < 0:
+        last_break = text.rfind(b"\r", 0, -1)  # one at the very end may be half of `\r\n`
+    return last_break + 1
+
+
 def _encoding(source: Source) -> str:
-    with source.unpacked() as stream:
+    with source.open_decompressed() as stream:
         return json.detect_encoding(stream.read(4)).removesuffix("-sig")  # by the byte-order mark
 
 
 def _normalised(block: bytes) -> bytes:
-    """A byte that is no UTF-8 becomes text such as `\\udce9`, which only an id refuses."""
+    """With `\\n` for every line break, and as valid UTF-8.
+
+    A byte that is no UTF-8 becomes text such as `\\udce9`, which only an id refuses.
+    """
     if b"\r" in block:
         codes = np.frombuffer(block, np.uint8)
         returns = np.flatnonzero(codes == ord("\r"))
@@ -59,6 +73,7 @@ def _normalised(block: bytes) -> bytes:
 
 
 def count(block: bytes) -> int:
+    """The number of lines."""
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
 
 

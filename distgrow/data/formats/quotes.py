@@ -19,13 +19,14 @@ _SAMPLED_LINES = 50  # of a value that may be swallowed rows
 
 @dataclass(frozen=True)
 class Records:
-    """A block as valid CSV without blank lines."""
+    """A block as valid CSV without blank lines. A record is a row, which may span several lines."""
 
     text: pa.Array  # an element for each line of the block
-    is_start: np.ndarray  # of a record
+    is_start: np.ndarray  # for each line: whether a record starts there
     rest: bytes  # lines that wait for the next block, since their quote may close there
 
     def joined(self) -> pa.Buffer:
+        """The text in one piece, for the parser."""
         whole = pa.LargeListArray.from_arrays([0, len(self.text)], self.text)
         return pc.binary_join(whole, pa.scalar("", self.text.type))[0].as_buffer()
 
@@ -36,92 +37,111 @@ def has_quotes(separator: str) -> bool:
 
 
 class Grammar:
-    """Of a file with this separator and width. The `key_places` hold values of one kind, such as times."""
+    """The CSV syntax of a file with this separator and width, which can repair its stray quotes.
 
-    def __init__(self, separator: str, width: int, key_places: Sequence[int]) -> None:
+    The columns at `key_indices` hold values of one kind, such as times, and so help to tell rows from prose.
+    """
+
+    def __init__(self, separator: str, width: int, key_indices: Sequence[int]) -> None:
         self._separator = separator
         self._width = width
-        self._key_places = key_places
+        self._key_indices = key_indices
         sep = "".join(f"\\x{byte:02x}" for byte in separator.encode())
         pad = "" if separator == " " else " *"
-        plain = rf'{pad}(?:[^{sep}" \n][^{sep}\n]*)?'
-        field = rf'(?:"(?:[^"]|"")*"|{plain})'
-        self._valid = rf"^{field}(?:{sep}{field})*\n$"
-        quoted = rf'{pad}"((?:[^"]++|"")*+)'
-        self._field = re.compile(rf'{quoted}"{pad}(?=[{sep}\n])|([^{sep}\n]*)'.encode())
-        self._open = re.compile(rf"{quoted}\Z".encode())
+        # For Arrow, which checks all lines at once.
+        unquoted = rf'{pad}(?:[^{sep}" \n][^{sep}\n]*)?'
+        field = rf'(?:"(?:[^"]|"")*"|{unquoted})'
+        self._valid_record = rf"^{field}(?:{sep}{field})*\n$"
+        # For Python, which takes the invalid ones apart.
+        opened = rf'{pad}"((?:[^"]++|"")*+)'
+        self._field = re.compile(rf'{opened}"{pad}(?=[{sep}\n])|([^{sep}\n]*)'.encode())
+        self._unclosed = re.compile(rf"{opened}\Z".encode())
 
     def records(self, block: bytes, last: bool) -> Records:
+        """Repair a block of whole lines. `last` says that no block follows."""
         text, offsets = lines.split(block)
         separators = pc.count_substring(text, self._separator).to_numpy()
-        is_blank = self._blank(text, separators)
+        is_blank = self._is_blank(text, separators)
         is_start = ~is_blank
         suspects = self._invalid(text)
-        plain_stop = self._plain_stops(text, offsets, suspects, separators)
-        changed = {}
+        valid_stops = self._valid_multiline_records(text, offsets, suspects, separators)
+
+        replacements = {}  # by line
         end = len(text)
         next_line = 0
-        for number in suspects.tolist():
-            if number < next_line:
+        for line in suspects.tolist():
+            if line < next_line:
                 continue
-            if number in plain_stop:
-                next_line = plain_stop[number]
+            if line in valid_stops:
+                next_line = valid_stops[line]
             else:
-                record, stop = self._mended(block, int(offsets[number]), int(offsets[number + 1]), last)
+                record, stop = self._repaired(block, int(offsets[line]), int(offsets[line + 1]), last)
                 if record is None:
-                    end = number
+                    end = line
                     break
-                next_line = number + block.count(b"\n", offsets[number], stop)
-                changed[number] = record
-                changed |= dict.fromkeys(range(number + 1, next_line), b"")
-            is_start[number + 1 : next_line] = is_blank[number + 1 : next_line] = False
-        changed |= dict.fromkeys(np.flatnonzero(is_blank).tolist(), b"")
-        mask = np.zeros(len(text), bool)
-        mask[list(changed)] = True
-        replacements = pa.array([changed[number] for number in sorted(changed)], text.type)
-        return Records(
-            pc.replace_with_mask(text, mask, replacements)[:end], is_start[:end], block[offsets[end] :]
-        )
+                next_line = line + block.count(b"\n", offsets[line], stop)
+                replacements[line] = record
+                replacements |= dict.fromkeys(range(line + 1, next_line), b"")
+            is_start[line + 1 : next_line] = False
+            is_blank[line + 1 : next_line] = False
+        replacements |= dict.fromkeys(np.flatnonzero(is_blank).tolist(), b"")
 
-    def _blank(self, text: pa.Array, separators: np.ndarray) -> np.ndarray:
-        """A row of empty fields is still a row."""
-        empty = pc.equal(pc.utf8_ltrim(text, self._separator + " \t\n"), "").to_numpy(zero_copy_only=False)
-        return empty & (separators != (self._width - 1 or -1))
+        is_replaced = np.zeros(len(text), bool)
+        is_replaced[list(replacements)] = True
+        new_lines = pa.array([replacements[line] for line in sorted(replacements)], text.type)
+        text = pc.replace_with_mask(text, is_replaced, new_lines)
+        return Records(text[:end], is_start[:end], rest=block[offsets[end] :])
+
+    def _is_blank(self, text: pa.Array, separators: np.ndarray) -> np.ndarray:
+        """Which lines have only separators and spaces. A row of several empty fields is still a row."""
+        is_empty = pc.equal(pc.utf8_ltrim(text, self._separator + " \t\n"), "").to_numpy(zero_copy_only=False)
+        if self._width == 1:
+            return is_empty
+        return is_empty & (separators != self._width - 1)
 
     def _invalid(self, records: pa.Array) -> np.ndarray:
-        """The places of those that are no valid CSV by themselves."""
+        """The indices of the records that are no valid CSV by themselves."""
         if not has_quotes(self._separator):
             return np.empty(0, np.int64)
         quoted = pc.indices_nonzero(pc.match_substring_regex(records, '"'))
-        valid = pc.match_substring_regex(records.take(quoted), self._valid)
+        valid = pc.match_substring_regex(records.take(quoted), self._valid_record)
         return quoted.filter(pc.invert(valid)).to_numpy().astype(np.int64)
 
-    def _plain_stops(
+    def _valid_multiline_records(
         self, text: pa.Array, offsets: np.ndarray, suspects: np.ndarray, separators: np.ndarray
     ) -> dict[int, int]:
-        """The first line and the stop of valid records of several lines, which need no closer look."""
-        odd = np.flatnonzero(pc.count_substring(text, '"').to_numpy() % 2) if len(suspects) else suspects
-        opening = np.flatnonzero(np.isin(odd[:-1], suspects))
-        opening = opening[np.diff(opening, prepend=-2) > 1]  # a line that closes one record opens no other
-        spans = np.stack([odd[opening], odd[opening + 1] + 1], 1)
-        if not len(spans):
+        """The line after each valid record of several lines, by its first. These need no closer look."""
+        if not len(suspects):
             return {}
-        first, stop = spans.T
+        # Such a record runs from one line with an odd number of quotes to the next.
+        odd_lines = np.flatnonzero(pc.count_substring(text, '"').to_numpy() % 2)
+        opening = np.flatnonzero(np.isin(odd_lines[:-1], suspects))
+        opening = opening[np.diff(opening, prepend=-2) > 1]  # a line that closes one record opens no other
+        if not len(opening):
+            return {}
+        first = odd_lines[opening]
+        stop = odd_lines[opening + 1] + 1
+        spans = np.stack([first, stop], 1)
+
+        # A view of the block, whose elements are the records and the gaps between them in turn.
         buffers = [None, pa.py_buffer(offsets[spans.ravel()]), text.buffers()[2]]
         records = pa.Array.from_buffers(text.type, spans.size - 1, buffers)[::2]
-        wide_before = offsets_of(separators >= self._width - 1)
-        is_plain = (separators[first] < self._width - 1) | (wide_before[stop] == wide_before[first + 1])
-        is_plain[self._invalid(records)] = False
-        return dict(spans[is_plain].tolist())
+        is_wide = separators >= self._width - 1  # enough to be a row by itself
+        wide_before = offsets_of(is_wide)
+        has_later_wide_line = wide_before[stop] > wide_before[first + 1]
+        is_valid = ~(is_wide[first] & has_later_wide_line)
+        is_valid[self._invalid(records)] = False
+        return dict(spans[is_valid].tolist())
 
-    def _mended(self, block: bytes, start: int, line_end: int, last: bool) -> tuple[bytes | None, int]:
+    def _repaired(self, block: bytes, start: int, line_end: int, last: bool) -> tuple[bytes | None, int]:
         """The record that starts here as valid CSV, and its stop. None if that depends on the next block."""
         values, stop, is_open = self._values(block, start, len(block))
-        if is_open and not last and len(block) - start < lines.LONGEST_LINE:
+        if is_open and not last and len(block) - start < lines.MAX_LINE_BYTES:
             return None, start
         if len(values) != self._width or self._are_rows(block[start:stop], values):
             values, stop, _ = self._values(block, start, line_end)
-        return self._separator.encode().join(b'"%b"' % value for value in values) + b"\n", stop
+        record = self._separator.encode().join(b'"%b"' % value for value in values)
+        return record + b"\n", stop
 
     def _values(self, block: bytes, start: int, end: int) -> tuple[list[bytes], int, bool]:
         """A record's values with quotes doubled, where it stops, and whether a quote is open at `end`."""
@@ -131,9 +151,11 @@ class Grammar:
             match = self._field.match(block, start, end)
             assert match is not None
             enclosed, literal = match.groups()
-            if enclosed is None:
-                is_open = is_open or self._open.match(block, start, end) is not None
-            values.append(literal.replace(b'"', b'""') if enclosed is None else enclosed)
+            if enclosed is not None:
+                values.append(enclosed)
+            else:
+                is_open = is_open or self._unclosed.match(block, start, end) is not None
+                values.append(literal.replace(b'"', b'""'))
             start = match.end() + 1
             if block[start - 1] == ord("\n"):
                 return values, start, is_open
@@ -145,9 +167,10 @@ class Grammar:
         if len(first) < self._width:
             return False
         usual = self._shape(first if len(first) == self._width else values)
-        alike = sum(len(row) == self._width and self._shape(row) == usual for row in later)
-        return 2 * alike > len(later)
+        alike = [row for row in later if len(row) == self._width and self._shape(row) == usual]
+        return len(alike) > len(later) / 2
 
     def _shape(self, values: list[bytes]) -> list[tuple[bool, bool]]:
         """What tells a row from prose: whether each key has a digit, and a space."""
-        return [(bool(re.search(rb"\d", values[at])), b" " in values[at]) for at in self._key_places]
+        keys = [values[index] for index in self._key_indices]
+        return [(bool(re.search(rb"\d", key)), b" " in key) for key in keys]

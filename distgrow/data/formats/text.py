@@ -5,21 +5,20 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data import ids
 from distgrow.data.columns import Field, Wanted
 from distgrow.data.formats import Batch, header, lines, quotes
+from distgrow.data.id_values import UNTYPED
 from distgrow.data.sources import Source
 from distgrow.errors import UserError
 from distgrow.host_memory import nameless_file, path_of
 
-LONGEST_HEADER = 1 << 20  # bytes
+MAX_HEADER_BYTES = 1 << 20
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,  # it would download them
     "autoload_known_extensions": False,
@@ -30,10 +29,12 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
 
 
 @contextmanager
-def _parser(layout: header.Layout, places: Sequence[int]) -> Iterator[Callable[[Any], pa.Table]]:
+def _parser(
+    layout: header.Layout, indices: Sequence[int]
+) -> Iterator[Callable[[bytes | pa.Buffer], pa.Table]]:
     """A function from a block to its rows. It leaves malformed ones out, for the caller to count."""
     quote = '"' if quotes.has_quotes(layout.separator) else ""
-    with duckdb.connect(config=_CONFIG) as connection, nameless_file(lines.BLOCK) as file:
+    with duckdb.connect(config=_CONFIG) as connection, nameless_file(lines.BLOCK_BYTES) as file:
 
         def parse(text: bytes | pa.Buffer) -> pa.Table:
             file.seek(0)
@@ -45,87 +46,100 @@ def _parser(layout: header.Layout, places: Sequence[int]) -> Iterator[Callable[[
                 sep=layout.separator,
                 quotechar=quote,
                 escapechar=quote,
-                columns={f"c{place}": "VARCHAR" for place in range(len(layout.names))},
+                columns={f"c{index}": "VARCHAR" for index in range(len(layout.names))},
                 ignore_errors=True,
-                max_line_size=lines.LONGEST_LINE,
-                buffer_size=lines.LONGEST_LINE,
+                max_line_size=lines.MAX_LINE_BYTES,
+                buffer_size=lines.MAX_LINE_BYTES,
             )
-            return rows.select(*(f"c{place}" for place in places)).to_arrow_table()
+            return rows.select(*(f"c{index}" for index in indices)).to_arrow_table()
 
         yield parse
 
 
 class TextReader:
+    """A reader of CSV, TSV and the like. All its columns are `UNTYPED`."""
+
     def __init__(self, source: Source, first_block: bytes, wanted: Wanted) -> None:
-        if first_block.index(b"\n") > LONGEST_HEADER:
-            raise UserError(f"The first line of {source.name} is longer than {LONGEST_HEADER >> 20} MiB.")
+        if first_block.index(b"\n") > MAX_HEADER_BYTES:
+            raise UserError(f"The first line of {source.name} is longer than {MAX_HEADER_BYTES >> 20} MiB.")
         self._source = source
         self._layout = header.find(first_block, wanted, source.name)
         self.fields = [Field((name,)) for name in self._layout.names]
 
-    def batches(self, places: Sequence[int], sample: bool = False) -> Iterator[Batch]:
+    def batches(self, indices: Sequence[int], sample: bool = False) -> Iterator[Batch]:
         """The next block is parsed while the caller works on this one."""
-        with closing(self._batches(places)) as batches, ThreadPoolExecutor(1) as thread:
+        with closing(self._batches(indices)) as batches, ThreadPoolExecutor(1) as thread:
             batch = next(batches, None)
             while batch is not None:
-                ahead = thread.submit(next, iter(()) if sample else batches, None)
+                if sample:  # one batch is enough
+                    yield batch
+                    return
+                ahead = thread.submit(next, batches, None)
                 yield batch
                 batch = ahead.result()
 
-    def _batches(self, places: Sequence[int]) -> Generator[Batch, None, None]:
-        grammar = quotes.Grammar(self._layout.separator, len(self.fields), places)
+    def _batches(self, indices: Sequence[int]) -> Generator[Batch, None, None]:
+        grammar = quotes.Grammar(self._layout.separator, len(self.fields), indices)
         blocks = lines.blocks(self._source)
-        *above, first = next(blocks).split(b"\n", self._layout.first_row)
-        line = len(above) + 1
+        *above_rows, first_block = next(blocks).split(b"\n", self._layout.first_row)
+        line = len(above_rows) + 1  # the number of the next block's first
         rest = b""
         problem = ""
-        is_plain = True  # whether every line of the last block was a row
-        with closing(blocks), _parser(self._layout, places) as parse:
-            for block in itertools.chain([first], blocks, [None]):
-                if block is None and not rest:
+        was_clean = True  # whether every line of the last block was a row
+        with closing(blocks), _parser(self._layout, indices) as parse:
+            for block in itertools.chain([first_block], blocks, [None]):
+                is_last = block is None
+                if is_last and not rest:
                     break
                 text = rest + (block or b"")
-                count = lines.count(text)
-                if is_plain and not rest and len(table := parse(text)) == count:
-                    yield self._without_headers(table, places)
-                    line += count
-                    continue
-                records = grammar.records(text, last=block is None)
+                line_count = lines.count(text)
+                if was_clean and not rest:  # the fast path: parse it as it is
+                    table = parse(text)
+                    if len(table) == line_count:
+                        yield self._without_headers(table, indices)
+                        line += line_count
+                        continue
+
+                records = grammar.records(text, is_last)
                 rest = records.rest
                 table = parse(records.joined())
-                is_plain = len(table) == count
+                was_clean = len(table) == line_count
                 malformed = int(records.is_start.sum()) - len(table)
                 if malformed and not problem:
                     problem = self._problem(records, line)
-                yield replace(self._without_headers(table, places), malformed=malformed, problem=problem)
+                yield replace(self._without_headers(table, indices), malformed=malformed, problem=problem)
                 line += len(records.text)
-            yield self._above_header(above[:-1], places)
+            yield self._above_header(above_rows[:-1], indices)
 
-    def _without_headers(self, table: pa.Table, places: Sequence[int]) -> Batch:
-        """Files that were joined end to end repeat their header."""
-        repeated = pc.equal(table.column(0), self._layout.names[places[0]])
+    def _without_headers(self, table: pa.Table, indices: Sequence[int]) -> Batch:
+        """The rows that are no copy of the header, which files that were joined end to end repeat."""
+        repeated = pc.equal(table.column(0), self._layout.names[indices[0]])
         count = 0
         if self._layout.first_row and pc.any(repeated).as_py():
-            for column, place in zip(table.columns, places, strict=True):
-                repeated = pc.and_(repeated, pc.equal(column, self._layout.names[place]))
+            for column, index in zip(table.columns, indices, strict=True):
+                repeated = pc.and_(repeated, pc.equal(column, self._layout.names[index]))
             kept = table.filter(pc.invert(repeated.fill_null(False)))
             count = len(table) - len(kept)
             table = kept
-        return Batch([column.cast(ids.UNTYPED) for column in table.columns], headers=count)
+        return Batch([column.cast(UNTYPED) for column in table.columns], headers=count)
 
-    def _above_header(self, above: list[bytes], places: Sequence[int]) -> Batch:
-        """A title is passed over, but what could be a row is counted."""
-        rows = [header.split(line.decode(), self._layout.separator) for line in above]
-        count = sum(len(row) == len(self.fields) > 1 and all(row[at] for at in places) for row in rows)
-        nothing = [pa.chunked_array([], ids.UNTYPED) for _ in places]
-        return Batch(nothing, count, "a line above the header looks like a row" if count else "")
+    def _above_header(self, above: list[bytes], indices: Sequence[int]) -> Batch:
+        """An empty batch for the lines above the header. A title is passed over, but a row is malformed."""
+        malformed = 0
+        for line in above:
+            row = header.split(line.decode(), self._layout.separator)
+            if len(row) == len(self.fields) > 1 and all(row[index] for index in indices):
+                malformed += 1
+        nothing = [pa.chunked_array([], UNTYPED) for _ in indices]
+        return Batch(nothing, malformed, "a line above the header looks like a row" if malformed else "")
 
     def _problem(self, records: quotes.Records, first_line: int) -> str:
+        """What is wrong with a block's first malformed record."""
         expected = len(self.fields)
-        is_whole = records.is_start & np.append(records.is_start[1:], True)
+        is_one_line = records.is_start & np.append(records.is_start[1:], True)
         for number in np.flatnonzero(records.is_start).tolist():
             text = records.text[number].as_py().removesuffix("\n")
             found = len(header.split(text, self._layout.separator))
-            if found != expected and (is_whole[number] or text.count('"') % 2 == 0):
+            if found != expected and (is_one_line[number] or text.count('"') % 2 == 0):
                 return f"line {first_line + number:,} has {found} fields and not {expected}: {text[:80]!r}"
-        return f"a row has too few or too many fields, or is longer than {lines.LONGEST_LINE >> 20} MiB"
+        return f"a row has too few or too many fields, or is longer than {lines.MAX_LINE_BYTES >> 20} MiB"
