@@ -112,10 +112,9 @@ def _search_sorted(keys: IntArray, key: int) -> int:
     high = len(keys)
     while low < high:
         middle = (low + high) // 2
-        if keys[middle] < key:
-            low = middle + 1
-        else:
-            high = middle
+        is_below = keys[middle] < key
+        low = middle + 1 if is_below else low
+        high = high if is_below else middle
     return low
 
 
@@ -139,9 +138,9 @@ def _heap_pop(bounds: FloatArray, groups: IntArray, new_size: int) -> None:
     """Remove the heap's first entry. The hole sinks to a leaf, from where the last entry rises."""
     hole = np.int64(0)
     while 2 * hole + 1 < new_size:
-        child = 2 * hole + 1
-        if child + 1 < new_size and bounds[child + 1] > bounds[child]:
-            child += 1
+        left = 2 * hole + 1
+        right_is_higher = left + 1 < new_size and bounds[left + 1] > bounds[left]
+        child = left + int(right_is_higher)  # a branch would be mispredicted half the time
         bounds[hole] = bounds[child]
         groups[hole] = groups[child]
         hole = child

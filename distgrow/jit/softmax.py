@@ -40,13 +40,10 @@ def compute_logits(
     max_logit = np.float32(MASKED)
     for i in range(size):
         row = start + i
-        if row == skip:
-            out[i] = MASKED
-            continue
-        logit = reduce_sum(load(rows, row) * query) + bias[row]
+        logit = np.float32(MASKED) if row == skip else reduce_sum(load(rows, row) * query) + bias[row]
         out[i] = logit
-        if logit > max_logit:
-            max_logit = logit
+        # In this form it compiles to one instruction. A branch would often be mispredicted.
+        max_logit = logit if logit > max_logit else max_logit
     store(out, size, MASKED)
     return max_logit
 
