@@ -5,7 +5,6 @@ import re
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from benchmarks.timing import command, finish, matmul_flops, python, seconds_of
 from distgrow.distributed.communicator import Communicator
 from distgrow.launch.worker_group import worker_group
 from distgrow.retrieval.run import Run
+from distgrow.training.engine import DeepSpeedOptimizer
 from distgrow.training.step import precision_of
 
 
@@ -32,14 +32,12 @@ def measure() -> Results:
     }
 
 
-def one_bare_step(run: Run, comm: Communicator) -> dict[str, Any]:
-    from distgrow.training.engine import DeepSpeedOptimizer
-
+def one_bare_step(run: Run, comm: Communicator) -> None:
+    """The least that a worker can do with DeepSpeed."""
     layer = torch.nn.Linear(2, 2)
     optimizer = DeepSpeedOptimizer(layer, comm)
     optimizer.backward(layer(torch.ones(2)).sum())
     optimizer.step(1e-3)
-    return {}
 
 
 if __name__ == "__main__":
@@ -48,5 +46,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         empty = Run(Path(folder))
         empty.manifest.touch()
-        with worker_group(empty, 2, "cpu", None) as launch:
-            launch(machine.one_bare_step)
+        with worker_group(empty, 2, "cpu", None) as workers:
+            workers(machine.one_bare_step)

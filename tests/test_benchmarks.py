@@ -1,5 +1,7 @@
 """The stand-ins that speed is measured against must compute the right thing."""
 
+import importlib
+import pkgutil
 import subprocess
 import sys
 
@@ -7,25 +9,43 @@ import numpy as np
 import pytest
 import torch
 
+import benchmarks
 from benchmarks import catalogs, dense, gpu, sampled
 from benchmarks.accuracy.jobs import VARIANTS, training_jobs
 from benchmarks.comparisons import sooner
+from benchmarks.rerank import controls, measures
+from benchmarks.rerank.generated import World
 from benchmarks.timing import ROOT
 from distgrow.config import Settings
 from distgrow.data.histories import Histories
 from distgrow.distributed.communicator import Communicator
+from distgrow.rerank.lists import Lists
 from distgrow.retrieval.run import Run
 from distgrow.storage.settings_files import read_settings
 from distgrow.training.checkpoint import read_state
 from tests import reference
 
+# These import a peer, which has an environment of its own.
+NEED_OTHER_PACKAGES = ("rectools_models", "rectools_reading", "replay_models")
+
+
+def test_every_benchmark_imports():
+    names = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
+    assert "benchmarks.rerank.controls" in names
+    for name in names:
+        if not name.endswith(NEED_OTHER_PACKAGES):
+            importlib.import_module(name)
+
 
 def test_the_dense_version_equals_the_papers_matrices():
     torch.manual_seed(0)
-    mu, s = torch.rand(6).double().softmax(0), torch.randn(1, 6).double()
-    fading, alpha = reference.fading_matrix(np.zeros(6), mu), torch.tensor([[0.3]]).double()
+    mu = torch.rand(6).double().softmax(0)
+    s = torch.randn(1, 6).double()
+    fading = reference.fading_matrix(np.zeros(6), mu)
+    alpha = torch.tensor([[0.3]]).double()
     for target, faded in ((1, 1), (1, 4)):
-        zeroed, places = s[0] * (torch.arange(6) != faded), torch.tensor([[[target]], [[faded]]])
+        zeroed = s[0].masked_fill(torch.arange(6) == faded, 0)
+        places = torch.tensor([[[target]], [[faded]]])
         expected = reference.score_entropy(fading, 0.3, target, faded, zeroed)
         assert dense.score_entropy(s, mu, alpha, *places).item() == pytest.approx(expected.item())
         expected = reference.reverse_step(fading, 0.3, faded, zeroed)
@@ -45,6 +65,17 @@ def test_the_sampled_softmax_baseline_learns():
     for step in range(150):
         model.step(step / 150)
     assert hits() > 2 * before
+
+
+@pytest.mark.parametrize("control", [controls.Prm, controls.Pointwise])
+def test_a_sorting_control_improves_on_a_random_order(control):
+    world = World(items=18)
+    training = Lists.of(world.log(1500, 4, 4, seed=0))
+    test = Lists.of(world.log(500, 4, 4, seed=1))
+    changes = {"model.dim": 16, "train.max_steps": 60}
+    learned = measures.logged(lambda: (training, test), changes, control)
+    start = measures.unlearned(lambda: (training, test), {})
+    assert np.mean(learned["own"]) > np.mean(start["own"]) + 0.03
 
 
 def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():

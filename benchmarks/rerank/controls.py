@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distgrow.data.arrays import owners
+from distgrow.rerank.batches import ListBatch
 from distgrow.rerank.encoder import Encoded
 from distgrow.rerank.layers import HIDDEN, PositionEmbedding
 from distgrow.rerank.lists import Lists
@@ -52,8 +53,7 @@ class Prm(DCDRModel):
     def loss(self, logits: Tensor, positive: Tensor, shown: Tensor) -> Tensor:
         return -(logits.masked_fill(~shown, HIDDEN).log_softmax(1) * positive).sum()
 
-    def forward(self, batch) -> Tensor:
-        lists = self.encode(batch.lists, batch.keys)
+    def list_loss(self, lists: Encoded, batch: ListBatch) -> Tensor:
         logits = lists.layout.visible(self.evaluator.alone(lists.x)[..., 0])
         return self.loss(logits, batch.positive.float(), lists.layout.is_shown)
 

@@ -16,8 +16,7 @@ from distgrow.rerank.lists import Lists
 from distgrow.rerank.model import DCDRModel
 from distgrow.rerank.task import RerankTask
 from distgrow.rerank.vocabulary import Vocabulary
-from distgrow.retrieval.run import Run
-from distgrow.storage.run_folder import RERANKER
+from distgrow.storage.run_folder import RERANKER, RunFolder
 from distgrow.training import checkpoint, loop
 from distgrow.training.context import WorkerContext
 
@@ -37,7 +36,9 @@ class Fitted:
         return ordering.reorder(self.network, self.inputs(lists), arrange)
 
 
-def fit(lists: Lists, settings: Settings, kind=DCDRModel, watched=ordering.WATCHED) -> Fitted:
+def fit(
+    lists: Lists, settings: Settings, kind: type[DCDRModel] = DCDRModel, watched: str = ordering.WATCHED
+) -> Fitted:
     """Train a model of the class `kind`, and keep the weights with the best `watched` validation figure."""
 
     class Task(RerankTask):
@@ -47,16 +48,10 @@ def fit(lists: Lists, settings: Settings, kind=DCDRModel, watched=ordering.WATCH
             return kind(self.settings, self.vocabulary.tree(len(self.training)), comm)
 
     training, held_out = lists.split(settings.rerank.split, settings.seed)
-    task = Task(
-        filled(settings, choose(settings, training)),
-        training,
-        held_out,
-        Vocabulary.of(training),
-        None,
-        watched,
-    )
+    resolved = filled(settings, choose(settings, training))
+    task = Task(resolved, training, held_out, Vocabulary.of(training), watched=watched)
     with tempfile.TemporaryDirectory() as folder:
-        run = Run(Path(folder))
+        run = RunFolder(Path(folder))
         network = task.network(Communicator())
         run.record(task.settings, "", RERANKER)
         state = loop.train(run, Communicator(), task, WorkerContext())
