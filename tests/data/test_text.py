@@ -6,12 +6,14 @@ import io
 import json
 import random
 
+import duckdb
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgrow import UserError
 from distgrow.data.formats import lines
+from distgrow.data.formats.text import DUCKDB_CONFIG
 from tests.data.logs import read, sequences
 
 HEADER = ["user_id", "title", "item_id", "ts"]
@@ -27,6 +29,14 @@ def saved(tmp_path_factory):
         return folder / name
 
     return save
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_database():
+    """Starting DuckDB takes longer than parsing these small files, so they share one database."""
+    with duckdb.connect(config=DUCKDB_CONFIG) as database, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(duckdb, "connect", lambda config: database.cursor())
+        yield
 
 
 @contextlib.contextmanager

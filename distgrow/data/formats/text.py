@@ -19,7 +19,7 @@ from distgrow.errors import UserError
 from distgrow.host_memory import nameless_file, path_of
 
 MAX_HEADER_BYTES = 1 << 20
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
+DUCKDB_CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,  # it would download them
     "autoload_known_extensions": False,
     "enable_external_file_cache": False,  # every block has the same path
@@ -34,7 +34,7 @@ def _parser(
 ) -> Iterator[Callable[[bytes | pa.Buffer], pa.Table]]:
     """A function from a block to its rows. It leaves malformed ones out, for the caller to count."""
     quote = '"' if quotes.has_quotes(layout.separator) else ""
-    with duckdb.connect(config=_CONFIG) as connection, nameless_file(lines.BLOCK_BYTES) as file:
+    with duckdb.connect(config=DUCKDB_CONFIG) as connection, nameless_file(lines.BLOCK_BYTES) as file:
 
         def parse(text: bytes | pa.Buffer) -> pa.Table:
             file.seek(0)
