@@ -113,7 +113,7 @@ class _ItemSums:
 
     def send_back(self, vectors: Tensor) -> np.ndarray:
         """[m, width] → [n, width]: give each worker the vectors of the entries that it sent sums for."""
-        return self.plan.answer(vectors[self.item_of_arrival])[0].numpy()
+        return self.plan.combine(vectors[self.item_of_arrival])[0].numpy()
 
 
 class CooccurrenceEmbedding:
@@ -202,7 +202,7 @@ class CooccurrenceEmbedding:
         items, inverse = np.unique(arrived_items, return_inverse=True)
         item_of_arrival = torch.from_numpy(inverse)
         sums = partial_sums.new_zeros(len(items), self._width)
-        sums.index_add_(0, item_of_arrival, plan.ask(partial_sums))
+        sums.index_add_(0, item_of_arrival, plan.dispatch(partial_sums))
         return _ItemSums(items, sums, plan, item_of_arrival)
 
     def _random_vectors(self, items: np.ndarray) -> np.ndarray:

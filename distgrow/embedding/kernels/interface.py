@@ -33,13 +33,19 @@ class SparseGrad:
     It has two parts: the scoring's, as the arguments of `Kernels.gradient`, and the look-ups'.
     """
 
-    request: ScoreInputs
+    inputs: ScoreInputs
     blocks: Blocks  # sorted by row. They cover the looked-up rows too
     lse: Tensor  # [queries] what `Kernels.score` returned
-    scale: Tensor  # [queries] the loss's gradient with respect to `lse`
-    looked_up: np.ndarray  # [look-ups] rows, sorted and with repeats
-    places: np.ndarray  # [look-ups] where in `direct` the gradient of each of `looked_up` is
-    direct: Tensor  # [look-ups, dim] the gradients of the looked-up vectors
+    grad_lse: Tensor  # [queries]
+    lookup_rows: np.ndarray  # [look-ups] sorted, with repeats
+    lookup_positions: np.ndarray  # [look-ups] where in `grad_lookups` each one's gradient is
+    grad_lookups: Tensor  # [look-ups, dim]
+
+    request = property(lambda self: self.inputs)
+    scale = property(lambda self: self.grad_lse)
+    looked_up = property(lambda self: self.lookup_rows)
+    places = property(lambda self: self.lookup_positions)
+    direct = property(lambda self: self.grad_lookups)
 
 
 @dataclass(frozen=True)

@@ -99,20 +99,20 @@ def update(
 def fused_backward_update(shard: Shard, grad: SparseGrad, args: AdagradArgs) -> None:
     """`gradient` and `update` in one pass: see `FusedKernels.fused_backward_update`."""
     rows, dim = shard.weight.shape
-    shared = _shared_arguments(shard, grad.request, grad.blocks)
+    shared = _shared_arguments(shard, grad.inputs, grad.blocks)
     threads = len(shared.thread_offsets) - 1
     largest_block = grad.blocks.size.max(initial=1)
     scratch = rows_of(torch.empty(threads, largest_block, dim)).reshape(threads, -1)
-    lookup_offsets = np.searchsorted(grad.looked_up, np.append(grad.blocks.start, rows))
+    lookup_offsets = np.searchsorted(grad.lookup_rows, np.append(grad.blocks.start, rows))
     _backward_update_kernel(
         *shared,
         grad.lse.numpy(),
-        grad.scale.numpy(),
+        grad.grad_lse.numpy(),
         scratch,
         lookup_offsets,
-        grad.looked_up,
-        grad.places,
-        rows_of(grad.direct),
+        grad.lookup_rows,
+        grad.lookup_positions,
+        rows_of(grad.grad_lookups),
         shard.accumulator.numpy(),
         _pack_adagrad(args, dim),
     )

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.distributed.transfer import IndexArray
 from distgrow.jit.annotations import IntArray, RowArray, Vector
 from distgrow.jit.compiling import HELPER, INLINE, parallel_kernel
 from distgrow.jit.rows import rows_of
@@ -30,9 +31,9 @@ _FORWARD = 1.0
 _BACKWARD = -1.0
 
 
-def visibility(segments: np.ndarray, like: Tensor) -> IntArray:
+def attention_mask(segments: IndexArray, like: Tensor) -> IntArray:
     """What `attend` takes in place of a mask: the segments' ids [batch, length] themselves."""
-    return segments.astype(np.int64)
+    return np.array(segments, np.int64)
 
 
 def attend(qkv: Tensor, rope: Tensor, segments: IntArray, outputs: int) -> Tensor:

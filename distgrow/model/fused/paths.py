@@ -16,22 +16,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgrow.distributed.transfer import IndexArray
 from distgrow.jit.annotations import FloatArray, IntArray, RowArray
 from distgrow.jit.compiling import kernel
 from distgrow.jit.rows import rows_of
 from distgrow.jit.simd import load, reduce_sum, store, zero_vector
 
 
-def path_sums(top_vectors: Tensor, top_ids: np.ndarray, vectors: Tensor, indices: np.ndarray) -> Tensor:
+def path_sums(top_vectors: Tensor, top_ids: IndexArray, vectors: Tensor, indices: IndexArray) -> Tensor:
     """[items, dim]: the sum of the vectors on each item's path, in autocast's precision."""
-    top_ids = top_ids.astype(np.int64)
+    top_ids = np.array(top_ids, np.int64)
     indices = np.ascontiguousarray(indices)
     if torch.is_grad_enabled():
         return _PathSums.apply(top_vectors, top_ids, vectors, indices)
     return _sums_forward(top_vectors, top_ids, vectors, indices)
 
 
-def path_logits(queries: Tensor, vectors: Tensor, indices: np.ndarray) -> Tensor:
+def path_logits(queries: Tensor, vectors: Tensor, indices: IndexArray) -> Tensor:
     """[items]: the sum over levels of each query [items, levels, dim] times the path's row at that level."""
     return _PathLogits.apply(queries.contiguous(), vectors, np.ascontiguousarray(indices))
 
