@@ -51,10 +51,11 @@ def test_rows_in_any_order_and_as_text_give_the_starting_order():
         "item": "1 2 9 4 5 3",
         "feedback": "True 0 1 1.0 false _",
     }
-    table = pa.table(
-        {n: pa.array([x.strip("_") for x in row.split()]).cast(UNTYPED) for n, row in text.items()}
-    )
-    found = Lists.of(table)
+    columns = {}
+    for name, cells in text.items():
+        values = ["" if cell == "_" else cell for cell in cells.split()]
+        columns[name] = pa.array(values).cast(UNTYPED)
+    found = Lists.of(pa.table(columns))
     assert found.table(found.shown_rows).to_pydict() == {
         "list_id": list("bbaa"),
         "position": [1, 2, 1, 2],
@@ -75,16 +76,22 @@ def test_the_last_lists_are_those_of_the_latest_time_or_else_the_files_last():
 
 def test_a_random_split_follows_the_seed_and_shares_no_list():
     whole = small.lists(small.rows([(2, 2)] * 40))
-    (training, held), again, other = (
-        [part.id.to_pylist() for part in whole.split("random", s)] for s in (0, 0, 1)
-    )
-    assert sorted(training + held) == list(range(40)) and held == again[1] != other[1]
+
+    def split_ids(seed):
+        return [part.id.to_pylist() for part in whole.split("random", seed)]
+
+    training, held_out = split_ids(0)
+    assert sorted(training + held_out) == list(range(40))
+    assert split_ids(0) == [training, held_out]
+    assert split_ids(1) != [training, held_out]
 
 
 def earlier(found, most, candidates):
+    """Each list's history as a string of its items, newest first. `candidates` are such strings too."""
     names = found.earlier.ids.to_pylist()
-    events = found.earlier.latest(most, np.array([[names.index(x) for x in row] for row in candidates]))
-    return ["".join(names[event] for event in row if event >= 0) for row in events]
+    numbers = np.array([list(map(names.index, items)) for items in candidates])
+    histories = found.earlier.latest(most, numbers)
+    return ["".join(names[item] for item in history[history >= 0]) for history in histories]
 
 
 def test_a_history_without_times_loses_the_lists_own_items_however_many():
@@ -112,22 +119,28 @@ def test_a_stored_vocabulary_gives_each_role_its_own_rows_and_its_own_unknown():
 
 
 def test_metrics_equal_their_definitions_and_leave_out_lists_with_no_positive():
-    found, rng = small.lists(), np.random.default_rng(0)
-    orders = [
-        start + rng.permutation(size)[:n]
-        for start, size, n in zip(found.start, found.size, found.shown, strict=True)
-    ]
-    ndcg, precision = [], []
-    for order, start, size in zip(orders, found.start, found.size, strict=True):
-        if positives := found.labels[start : start + size].sum():
-            hits = np.flatnonzero(found.labels[order])
-            ndcg.append(
-                sum(1 / np.log2(hits[hits < 3] + 2)) / sum(1 / np.log2(np.arange(min(3, positives)) + 2))
-            )
-            precision.append(sum((n + 1) / (at + 1) for n, at in enumerate(hits)) / positives)
+    found = small.lists()
+    rng = np.random.default_rng(0)
+    orders = []
+    ndcg = []
+    average_precision = []
+    for start, size, shown in zip(found.start, found.size, found.shown, strict=True):
+        order = start + rng.permutation(size)[:shown]
+        orders.append(order)
+        positives = found.labels[start : start + size].sum()
+        if not positives:
+            continue
+        hits = np.flatnonzero(found.labels[order])
+        dcg = np.sum(1 / np.log2(hits[hits < 3] + 2))
+        ideal_dcg = np.sum(1 / np.log2(np.arange(min(3, positives)) + 2))
+        ndcg.append(dcg / ideal_dcg)
+        precisions = np.arange(1, len(hits) + 1) / (hits + 1)
+        average_precision.append(precisions.sum() / positives)
+
     gains = metrics.gains(found, np.concatenate(orders))
     assert 0 < len(ndcg) < len(found)
-    assert gains["ndcg@3"] == pytest.approx(ndcg) and gains["map"] == pytest.approx(precision)
+    assert gains["ndcg@3"] == pytest.approx(ndcg)
+    assert gains["map"] == pytest.approx(average_precision)
 
 
 def test_copies_of_a_users_lists_do_not_narrow_an_interval():

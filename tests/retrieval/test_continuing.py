@@ -1,8 +1,7 @@
-"""`train --from`, and items that only have a description."""
+"""`train --from`, and items that have a vector but no event."""
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pytest
 import torch
 from hypothesis import given
@@ -25,23 +24,21 @@ def table(events):
     return pa.table(list(zip(*events, strict=True)), ["user", "item", "time"])
 
 
-@given(old=EVENTS, more=EVENTS, again=st.booleans())
-def test_a_join_has_every_event_once_whether_or_not_the_new_log_repeats_the_old(old, more, again):
-    more = [
-        (user + 1, item + 1, time + 2)
-        for user, item, time in more
-        if (user + 1, item + 1, time + 2) not in old
-    ] + [(9, 9, 9)]
-    found = joined(
-        prepare(ReadRequest(table(old))), prepare(ReadRequest(table(old * again + more))), Executor()
-    )
-    wanted = prepare(ReadRequest(table(old + more)))
-    assert (found.users, found.items, found.events.drop_columns("new")) == (
-        wanted.users,
-        wanted.items,
-        wanted.events,
-    )
-    assert found.new.sum() == len(set(more))
+def prepared(events):
+    return prepare(ReadRequest(table(events)))
+
+
+@given(old=EVENTS, others=EVENTS, repeats_old=st.booleans())
+def test_a_join_has_every_event_once_whether_or_not_the_new_log_repeats_the_old(old, others, repeats_old):
+    shifted = [(user + 1, item + 1, time + 2) for user, item, time in others]
+    new = [event for event in shifted if event not in old] + [(9, 9, 9)]
+    new_log = old + new if repeats_old else new
+    found = joined(prepared(old), prepared(new_log), Executor())
+    expected = prepared(old + new)
+    assert found.users == expected.users
+    assert found.items == expected.items
+    assert found.events.drop_columns("new") == expected.events
+    assert found.new.sum() == len(set(new))
 
 
 @given(
@@ -51,54 +48,70 @@ def test_a_join_has_every_event_once_whether_or_not_the_new_log_repeats_the_old(
     seed=st.integers(0, 99),
 )
 def test_a_grown_tree_is_the_tree_of_the_grown_clusters(name, negative, extra, seed):
-    rng, labels = np.random.default_rng(seed), tiny.PARTITIONS[name]
-    old, like = (
-        Tree.of(labels, np.ones(tiny.ITEMS), negative),
-        np.append(np.arange(tiny.ITEMS), rng.integers(0, tiny.ITEMS, extra)),
-    )
-    counts = rng.integers(0, 9, len(like))
-    tree, source = growth.grown(old, np.arange(tiny.ITEMS), old.group[old.row][like], counts)
-    torch.testing.assert_close(tree.arrays(), Tree.of(labels[like], counts, negative).arrays())
-    assert (tree.item[source >= 0] == old.item).all() and (
-        source[source >= 0] == np.arange(len(old.item))
-    ).all()
+    rng = np.random.default_rng(seed)
+    labels = tiny.PARTITIONS[name]
+    old = Tree.of(labels, np.ones(tiny.ITEMS), negative)
+    old_items = np.arange(tiny.ITEMS)
+    cluster_mate = np.append(old_items, rng.integers(0, tiny.ITEMS, extra))  # of each item, old or new
+    counts = rng.integers(0, 9, len(cluster_mate))
+    tree, source_rows = growth.grown(old, old_items, old.group[old.row][cluster_mate], counts)
+    torch.testing.assert_close(tree.arrays(), Tree.of(labels[cluster_mate], counts, negative).arrays())
+    is_old = source_rows >= 0
+    assert (tree.item[is_old] == old.item).all()
+    assert (source_rows[is_old] == np.arange(len(old.item))).all()
+
+
+def is_new_item(item_ids):
+    return item_ids % 8 == 3
 
 
 @pytest.fixture(scope="module")
 def yesterday(tmp_path_factory):
     """A run that has met neither the last events nor an eighth of the products, and those events."""
-    late = pc.or_(
-        pc.greater(LOG["timestamp"], 1_704_300_000), pc.equal(pc.bit_wise_and(LOG["item_id"], 7), 3)
-    )
+    is_today = LOG["timestamp"].to_numpy() > 1_704_300_000
+    is_known = ~is_today & ~is_new_item(LOG["item_id"].to_numpy())
     path = tmp_path_factory.mktemp("yesterday") / "run"
-    distgrow.train(LOG.filter(pc.invert(late)), path, {"train.epochs": 4, "data.keep_seen": True}, workers=1)
-    return path, LOG.filter(pc.greater(LOG["timestamp"], 1_704_300_000))
+    distgrow.train(LOG.filter(is_known), path, {"train.epochs": 4, "data.keep_seen": True}, workers=1)
+    return path, LOG.filter(is_today)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_run_goes_on_with_new_events_and_items_and_its_parent_is_untouched(yesterday, tmp_path):
     parent, today = yesterday
-    before = {path: path.read_bytes() for path in parent.rglob("*") if path.is_file()}
+    before = contents(parent)
     model = distgrow.train(today, tmp_path / "run", from_run=parent)
-    assert before == {path: path.read_bytes() for path in parent.rglob("*") if path.is_file()}
-    run, old = model.run, Run(parent)
-    assert run.data.new[run.split.test].all() and run.data.new[run.split.valid].all()
-    assert len(run.data.item) == len(old.data.item) + len(today) and run.settings.model == old.settings.model
+    assert contents(parent) == before
+    run = Run(tmp_path / "run")
+    assert run.data.new[run.split.test].all()
+    assert run.data.new[run.split.valid].all()
+    assert len(run.data.item) == len(Run(parent).data.item) + len(today)
+    assert run.settings.model == Run(parent).settings.model
 
-    item = run.data.item_ids.to_numpy()
-    fresh, cluster = item & 7 == 3, run.tree.group[run.tree.row]
-    at_home = [
-        cluster[n] in cluster[~fresh & (item // AISLE == item[n] // AISLE)] for n in np.flatnonzero(fresh)
-    ]
-    assert len(at_home) > 40 and np.mean(at_home) > 0.8
-    assert (model.recommend()["item_id"].to_numpy() & 7 == 3).mean() > 0.02
-    scratch = {"train.max_steps": 8, "data.keep_seen": True, "model.memory": False}
-    distgrow.train(today, tmp_path / "brief", scratch, from_run=parent)
-    distgrow.train(today, tmp_path / "scratch", scratch)
-    assert (
-        distgrow.evaluate(tmp_path / "brief")["ndcg@10"]
-        > 1.2 * distgrow.evaluate(tmp_path / "scratch")["ndcg@10"]
-    )
+    item_ids = run.data.item_ids.to_numpy()
+    is_new = is_new_item(item_ids)
+    aisle = item_ids // AISLE
+    cluster = run.tree.group[run.tree.row]
+    joins_its_aisle = []
+    for item in np.flatnonzero(is_new):
+        clusters_of_aisle = cluster[~is_new & (aisle == aisle[item])]
+        joins_its_aisle.append(cluster[item] in clusters_of_aisle)
+    assert len(joins_its_aisle) > 40
+    assert np.mean(joins_its_aisle) > 0.8
+    assert is_new_item(model.recommend()["item_id"].to_numpy()).mean() > 0.02
     assert distgrow.train(today, tmp_path / "run", from_run=parent).step == model.step
+
+
+def test_a_few_steps_from_the_parent_beat_as_many_from_scratch(yesterday, tmp_path):
+    parent, today = yesterday
+    settings = {"train.max_steps": 8, "data.keep_seen": True, "model.memory": False}
+    distgrow.train(today, tmp_path / "continued", settings, from_run=parent)
+    distgrow.train(today, tmp_path / "scratch", settings)
+    continued = distgrow.evaluate(tmp_path / "continued")
+    from_scratch = distgrow.evaluate(tmp_path / "scratch")
+    assert continued["ndcg@10"] > 1.2 * from_scratch["ndcg@10"]
 
 
 def test_going_on_refuses_what_it_cannot_do(yesterday, tmp_path):
@@ -114,41 +127,37 @@ def test_going_on_refuses_what_it_cannot_do(yesterday, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def descriptions(items):
+def item_vectors(items):
+    """Each item's is near that of its aisle."""
     rng = np.random.default_rng(0)
-    return rng.normal(size=(items // AISLE, 16)).repeat(AISLE, 0) + rng.normal(0, 0.6, (items, 16)) + 3
+    of_aisle = rng.normal(size=(items // AISLE, 16)).repeat(AISLE, 0)
+    return of_aisle + rng.normal(0, 0.6, (items, 16)) + 3
 
 
 def test_items_without_events_are_recommended_to_those_who_would_choose_them(tmp_path):
     cold = np.arange(400)[3::8]
-    is_cold = pc.is_in(LOG["item_id"], pa.array(cold))
-    vectors = pa.table({"item_id": np.arange(400), "embedding": list(descriptions(400))})
-    model = distgrow.train(
-        LOG.filter(pc.invert(is_cold)), tmp_path, {"train.epochs": 4}, item_vectors=vectors
-    )
+    is_cold = np.isin(LOG["item_id"].to_numpy(), cold)
+    vectors = pa.table({"item_id": np.arange(400), "embedding": list(item_vectors(400))})
+    model = distgrow.train(LOG.filter(~is_cold), tmp_path, {"train.epochs": 4}, item_vectors=vectors)
+
     chosen = LOG.filter(is_cold).to_pandas().groupby("user_id").item_id.last()
     lists = model.recommend(chosen.index.to_numpy(), 5, items=cold).to_pandas()
-    hits = (lists.item_id.to_numpy() == chosen[lists.user_id].to_numpy()).sum() / len(chosen)
-    assert hits > 4 * 5 / len(cold) and model.recommend(k=20)["item_id"].to_pandas().isin(cold).any()
+    hit_rate = (lists.item_id.to_numpy() == chosen[lists.user_id].to_numpy()).sum() / len(chosen)
+    by_chance = 5 / len(cold)
+    assert hit_rate > 4 * by_chance
+    assert model.recommend(k=20)["item_id"].to_pandas().isin(cold).any()
 
 
 def test_vectors_are_read_from_lists_or_columns_and_bad_ones_are_refused(tmp_path):
-    log, frame = (
-        table([(1, 5, 0), (1, 7, 1)]),
-        pa.table({"item": [9, 5], "x": [0.0, 3], "y": [2.0, 4]}).to_pandas(),
-    )
+    log = table([(1, 5, 0), (1, 7, 1)])
+    frame = pa.table({"item": [9, 5], "x": [0.0, 3], "y": [2.0, 4]}).to_pandas()
     frame.to_csv(tmp_path / "vectors.csv")
-    for given_vectors in (
-        frame,
-        tmp_path / "vectors.csv",
-        pa.table({"item": [9, 5], "title": ["a", "b"], "v": [[0, 2], [3, 4]]}),
-    ):
-        data = prepare(ReadRequest(log, item_vectors=given_vectors))
-        assert (
-            data.item_ids.to_pylist() == [5, 7, 9]
-            and data.item.tolist() == [0, 1]
-            and data.summary()["items"] == 2
-        )
+    as_lists = pa.table({"item": [9, 5], "title": ["a", "b"], "v": [[0, 2], [3, 4]]})
+    for vectors in (frame, tmp_path / "vectors.csv", as_lists):
+        data = prepare(ReadRequest(log, item_vectors=vectors))
+        assert data.item_ids.to_pylist() == [5, 7, 9]
+        assert data.item.tolist() == [0, 1]
+        assert data.summary()["items"] == 2
         np.testing.assert_allclose(data.vectors, [[0.6, 0.8], [0, 0], [0, 1]], atol=1e-3)
     for bad, message in (
         (frame.assign(item=5), "more than one vector"),

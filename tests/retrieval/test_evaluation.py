@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distgrow
+from distgrow.config import requested
 from distgrow.data.histories import Histories
 from distgrow.data.split import cases
 from distgrow.distributed.communicator import Communicator
@@ -17,6 +16,7 @@ from distgrow.retrieval.top_k import TopK
 from tests import reference
 
 baselines = pytest.importorskip("distgrow.retrieval.evaluation.baselines")
+reports = pytest.importorskip("distgrow.retrieval.evaluation.report")
 
 
 @pytest.mark.parametrize(
@@ -56,80 +56,101 @@ def test_an_interval_has_width_even_where_the_events_show_no_spread():
     assert metrics.intervals(np.array([1, 21]), of_one_user)["hr@10"] == [0, 1]
 
 
+def events_of(histories, user):
+    return histories[user : user + 1].events()
+
+
 def rank_among(scores, target, seen, slack=0.0):
-    scores = np.where(np.isin(np.arange(len(scores)), seen), -np.inf, scores)
-    return metrics.MISS if target in seen else min(metrics.MISS, (scores >= scores[target] - slack).sum())
+    """The target's rank among the unseen items, behind all that come within `slack` of it."""
+    if target in seen:
+        return metrics.MISS
+    rivals = np.delete(scores, seen)
+    return min(metrics.MISS, (rivals >= scores[target] - slack).sum())
+
+
+def dense_transitions(training, items):
+    counts = np.zeros((items, items))
+    for user in range(len(training)):
+        events = events_of(training, user)
+        for distance in range(1, 6):
+            np.add.at(counts, (events[:-distance], events[distance:]), 1 / distance)
+            np.add.at(counts, (events[distance:], events[:-distance]), 0.5 / distance)
+    return counts / np.maximum(counts.sum(1, keepdims=True), 1e-9)
 
 
 @given(seed=st.integers(0, 999), drop_seen=st.booleans())
 def test_baselines_equal_their_definitions(seed, drop_seen):
-    rng, items = np.random.default_rng(seed), 30
-    training, held = (
-        Histories.packed(rng.integers(0, items, 66, np.int32), rng.permutation(12)) for _ in range(2)
-    )
-    targets, counts = rng.integers(0, items, 12, np.int32), np.zeros((items, items))
-    for user in range(12):
-        events = training[user : user + 1].events()
-        for k in range(1, 6):
-            np.add.at(counts, (events[:-k], events[k:]), 1 / k)
-            np.add.at(counts, (events[k:], events[:-k]), 0.5 / k)
-    counts /= np.maximum(counts.sum(1, keepdims=True), 1e-9)
-    popular, counted = (
-        metrics.ranks_in(*rank(held, metrics.MISS, drop_seen), targets)
-        for rank in (
-            baselines.popularity(np.bincount(training.item, minlength=items), items),
-            baselines.transitions(training, items, held),
-        )
-    )
-    for case, target in enumerate(targets):
-        history = held[case : case + 1].events()
+    rng = np.random.default_rng(seed)
+    items = 30
+    training = Histories.packed(rng.integers(0, items, 66, np.int32), rng.permutation(12))
+    asked = Histories.packed(rng.integers(0, items, 66, np.int32), rng.permutation(12))
+    targets = rng.integers(0, items, 12, np.int32)
+    popularity = np.bincount(training.item, minlength=items)
+    matrix = dense_transitions(training, items)
+
+    def ranks(ranking):
+        return metrics.ranks_in(*ranking(asked, metrics.MISS, drop_seen), targets)
+
+    by_popularity = ranks(baselines.popularity(popularity, items))
+    by_transitions = ranks(baselines.transitions(training, items, asked))
+    for user, target in enumerate(targets):
+        history = events_of(asked, user)
         seen = history if drop_seen else []
-        assert popular[case] == rank_among(np.bincount(training.item, minlength=items), target, seen)
-        scores = sum((counts[item] / 2**age for age, item in enumerate(history[::-1][:5])), np.zeros(items))
+        assert by_popularity[user] == rank_among(popularity, target, seen)
+        scores = np.zeros(items)
+        for age, item in enumerate(history[::-1][:5]):
+            scores += matrix[item] / 2**age
         if scores[target] == 0:
-            assert counted[case] == metrics.MISS
+            assert by_transitions[user] == metrics.MISS
         else:  # rounding decides near ties
-            assert (scores[target] + 1e-6 < np.delete(scores, seen)).sum() < counted[case] or counted[
-                case
-            ] == metrics.MISS
-            assert counted[case] <= rank_among(scores, target, seen, slack=1e-6)
+            best_case = min(metrics.MISS, 1 + (np.delete(scores, seen) > scores[target] + 1e-6).sum())
+            assert best_case <= by_transitions[user] <= rank_among(scores, target, seen, slack=1e-6)
 
 
 def test_reported_metrics_are_those_of_scoring_every_item(trained):
     run = Run(trained)
-    network, (histories, targets) = load_network(run, Communicator())[0], cases(run.data, run.split.test[:12])
+    network, _ = load_network(run, Communicator())
+    histories, targets = cases(run.data, run.split.test[:12])
     found = metrics.model_ranks(TopK(network), histories, targets, drop_seen=True)
-    for case, target in enumerate(targets):
-        history = histories[case : case + 1].events()
-        assert found[case] == rank_among(
-            reference.Dense(network).probabilities(history.tolist()), target, history
-        )
+    for user, target in enumerate(targets):
+        history = events_of(histories, user)
+        probabilities = np.asarray(reference.Dense(network).probabilities(history.tolist()))
+        assert found[user] == rank_among(probabilities, target, history)
 
 
-def test_head_and_tail_make_up_the_whole_and_coverage_counts_listed_items(trained, tmp_path):
-    run = Run(shutil.copytree(trained, tmp_path / "run"))
-    report, (histories, targets) = distgrow.evaluate(run.path), cases(run.data, run.split.test)
-    order = np.argsort(-np.bincount(run.split.training(run.data).events()), kind="stable")
+def test_head_and_tail_make_up_the_whole_and_coverage_counts_listed_items(trained):
+    run = Run(trained)
+    report = reports.evaluate(run, Communicator())
+    histories, targets = cases(run.data, run.split.test)
+    by_popularity = np.argsort(-np.bincount(run.split.training(run.data).events()), kind="stable")
     for figures in (report, report["network"], *report["baselines"].values()):
-        parts = figures["head"], figures["tail"]
-        assert parts[0]["events"] == np.isin(targets, order[:60]).sum()
-        assert sum(part["events"] * part["mrr@20"] for part in parts) == pytest.approx(
-            figures["mrr@20"] * report["events"]
-        )
-    lists = [order[~np.isin(order, histories[n : n + 1].events())][:10] for n in range(len(targets))]
-    assert report["baselines"]["popularity"]["coverage@10"] == len(np.unique(lists)) / 300
+        assert figures["head"]["events"] == np.isin(targets, by_popularity[:60]).sum()
+        total = sum(figures[part]["events"] * figures[part]["mrr@20"] for part in ("head", "tail"))
+        assert total == pytest.approx(figures["mrr@20"] * report["events"])
+
+    listed = set()
+    for user in range(len(targets)):
+        is_seen = np.isin(by_popularity, events_of(histories, user))
+        listed.update(by_popularity[~is_seen][:10])
+    assert report["baselines"]["popularity"]["coverage@10"] == len(listed) / 300
     assert report["baselines"]["popularity"]["tail"]["hr@10"] == 0
+
+
+def test_only_the_papers_head_is_reported_as_prefergrow(trained):
+    assert reports.evaluate(Run(trained), Communicator())["model"] == "distgrow"
+    assert reports.model_name(requested({"model.head": "ratio"})) == "PreferGrow"
 
 
 @pytest.mark.parametrize("kind", ["timestamp[s]", "date32", "int32"])
 def test_the_time_split_is_also_judged_against_what_was_popular_lately(tmp_path, kind):
     """Items 0 to 29 are read for 90 days, and from then on items 30 to 33."""
-    rng, day = np.random.default_rng(0), np.arange(110, dtype=np.int32).repeat(20)
+    rng = np.random.default_rng(0)
+    day = np.arange(110, dtype=np.int32).repeat(20)
     item = np.where(day < 90, rng.integers(0, 30, len(day)), rng.integers(30, 34, len(day)))
     time = pa.array(day) if kind == "int32" else pa.array(day).cast("date32").cast(kind)
     log = pa.table({"user": rng.integers(0, 200, len(day)), "item": item, "time": time})
-    distgrow.train(
-        log, tmp_path / "run", {"data.split": "time", "data.keep_seen": True, "train.max_steps": 2}
-    )
-    simple = distgrow.evaluate(tmp_path / "run")["baselines"]
-    assert simple["recent popularity"]["hr@5"] == 1 > simple["popularity"]["hr@5"]
+    settings = {"data.split": "time", "data.keep_seen": True, "train.max_steps": 2, "model.memory": False}
+    distgrow.train(log, tmp_path / "run", settings)
+    figures = distgrow.evaluate(tmp_path / "run")["baselines"]
+    assert figures["recent popularity"]["hr@5"] == 1
+    assert figures["popularity"]["hr@5"] < 1
