@@ -66,11 +66,11 @@ class ListBatches:
         self._epoch = -1
         self._epoch_order = np.empty(0, np.int64)
 
-    def batch(self, step: int, worker: int = 0, workers: int = 1) -> ListBatch:
+    def batch(self, step: int, rank: int = 0, world_size: int = 1) -> ListBatch:
         global_lists = self._global_lists(step)
-        has_lists = worker < len(global_lists)
+        has_lists = rank < len(global_lists)
         # A worker with no list still joins the step's collectives, with a filler.
-        local_lists = global_lists[worker::workers] if has_lists else global_lists[:1]
+        local_lists = global_lists[rank::world_size] if has_lists else global_lists[:1]
         keys = noise.mix(noise.mix(local_lists, self._seed), step)
         padded = self._inputs.padded(local_lists)
         layout = padded.layout

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from distgrow.data.histories import Histories
+from distgrow.jit.annotations import FloatArray, IntArray
 from distgrow.jit.compiling import HELPER, INLINE, kernel
-from distgrow.jit.softmax import Array, insert
+from distgrow.jit.top_list import insert
 from distgrow.partition.tree import Tree
 
 REACH = 5  # events
@@ -43,12 +44,12 @@ class Occurrences(NamedTuple):
     each side of the event, up to 15.
     """
 
-    events: Array  # [events] the item of each
-    places: Array
-    offsets: Array
+    events: IntArray  # [events] the item of each
+    places: IntArray
+    offsets: IntArray
 
     @staticmethod
-    def of(training: Histories, number_of: Array, low: int, high: int) -> "Occurrences":
+    def of(training: Histories, number_of: IntArray, low: int, high: int) -> "Occurrences":
         """Index the items with `low <= number_of[item] < high`, under their number less `low`."""
         log = (training.item, training.start, training.stop)
         # A counting sort in one array. Item n's count goes to [n + 2], so that after the running sum its
@@ -61,11 +62,11 @@ class Occurrences(NamedTuple):
             _index_events(*log, number_of, low, cursors[1:-1], places)
         return Occurrences(training.item, places, cursors[:-1])
 
-    def most_neighbours(self, numbers: Array) -> Array:
+    def most_neighbours(self, numbers: IntArray) -> IntArray:
         """An upper bound on each of these items' distinct neighbours."""
         return 2 * REACH * (self.offsets[numbers + 1] - self.offsets[numbers])
 
-    def buffers(self, numbers: Array, catalog_size: int) -> tuple[Array, Array, Array]:
+    def buffers(self, numbers: IntArray, catalog_size: int) -> tuple[IntArray, IntArray, np.ndarray]:
         """`slots`, `neighbours` and `counts` for `tally`, large enough for any one of these items."""
         most = min(catalog_size, int(self.most_neighbours(numbers).max(initial=2 * REACH)))
         # Pages that are never written take no memory.
@@ -78,15 +79,15 @@ class Occurrences(NamedTuple):
 class Neighbours(NamedTuple):
     """The strongest neighbours of some items."""
 
-    sizes: Array  # [items] how many each keeps
-    entries: Array  # [sum of sizes]
-    late: Array  # [items] an item's events, each halved for every later event of its user
+    sizes: IntArray  # [items] how many each keeps
+    entries: IntArray  # [sum of sizes]
+    late: FloatArray  # [items] an item's events, each halved for every later event of its user
 
 
-def strongest(occurrences: Occurrences, numbers: Array, tree: Tree) -> Neighbours:
+def strongest(occurrences: Occurrences, numbers: IntArray, tree: Tree) -> Neighbours:
     """Count the neighbours of the items with these numbers in `occurrences`, and keep the strongest."""
 
-    def count_chunk(chunk: Array) -> Neighbours:
+    def count_chunk(chunk: IntArray) -> Neighbours:
         most_entries = np.minimum(NEIGHBOURS, occurrences.most_neighbours(chunk)).sum()
         sizes = np.empty(len(chunk), np.int64)
         entries = np.empty(most_entries, np.int64)
@@ -103,7 +104,7 @@ def strongest(occurrences: Occurrences, numbers: Array, tree: Tree) -> Neighbour
     )
 
 
-def map_in_threads(work: Callable[[Array], T], values: Array) -> list[T]:
+def map_in_threads(work: Callable[[IntArray], T], values: IntArray) -> list[T]:
     """Run a kernel that frees the GIL on chunks of an array, on as many threads as torch has."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(work, np.array_split(values, _THREAD_TASKS)))
@@ -111,7 +112,13 @@ def map_in_threads(work: Callable[[Array], T], values: Array) -> list[T]:
 
 @kernel
 def _index_events(
-    events: Array, start: Array, stop: Array, number_of: Array, low: int, cursors: Array, places: Array
+    events: IntArray,
+    start: IntArray,
+    stop: IntArray,
+    number_of: IntArray,
+    low: int,
+    cursors: IntArray,
+    places: IntArray,
 ) -> None:
     """Advance each item's cursor once for each of its events. Unless `places` is empty, write them there."""
     for user in range(len(start)):
@@ -126,7 +133,7 @@ def _index_events(
 
 
 @numba.njit(**INLINE)
-def strength(counts: Array, neighbour: int) -> float:
+def strength(counts: np.ndarray, neighbour: int) -> float:
     """A neighbour's four counts as one number. What comes before the item counts half."""
     after = counts[neighbour, NEXT] + counts[neighbour, SOON_AFTER]
     before = counts[neighbour, JUST_BEFORE] + counts[neighbour, SHORTLY_BEFORE]
@@ -134,7 +141,7 @@ def strength(counts: Array, neighbour: int) -> float:
 
 
 @numba.njit(**INLINE)
-def slot_of(keys: Array, size: int, item: int) -> int:
+def slot_of(keys: IntArray, size: int, item: int) -> int:
     """Where an item is in a hash table, or would go. `size` is a power of two, and a free slot holds −1."""
     mask = size - 1
     slot = ((item * 0x9E3779B1) >> 12) & mask
@@ -151,7 +158,9 @@ def _kind_of(offset: int) -> int:
 
 
 @numba.njit(**HELPER)
-def tally(events: Array, places: Array, slots: Array, neighbours: Array, counts: Array) -> int:
+def tally(
+    events: IntArray, places: IntArray, slots: IntArray, neighbours: IntArray, counts: np.ndarray
+) -> int:
     """Fill `neighbours` and their `counts` [neighbours, KINDS] for one item's places. Returns how many.
 
     `slots` [size, 2] is a hash table from an item to its index in `neighbours`.
@@ -182,7 +191,7 @@ def tally(events: Array, places: Array, slots: Array, neighbours: Array, counts:
 
 
 @numba.njit(**INLINE)
-def _encode_entry(item: int, counts: Array, neighbour: int) -> int:
+def _encode_entry(item: int, counts: np.ndarray, neighbour: int) -> int:
     entry = item << 32
     for kind in range(KINDS):
         if counts[neighbour, kind]:
@@ -193,18 +202,18 @@ def _encode_entry(item: int, counts: Array, neighbour: int) -> int:
 
 @kernel
 def _keep_strongest(
-    events: Array,
-    places: Array,
-    offsets: Array,
-    numbers: Array,
-    row_of: Array,
-    row_events: Array,
-    slots: Array,
-    neighbours: Array,
-    counts: Array,
-    sizes: Array,
-    entries: Array,
-    late: Array,
+    events: IntArray,
+    places: IntArray,
+    offsets: IntArray,
+    numbers: IntArray,
+    row_of: IntArray,
+    row_events: FloatArray,
+    slots: IntArray,
+    neighbours: IntArray,
+    counts: np.ndarray,
+    sizes: IntArray,
+    entries: IntArray,
+    late: FloatArray,
 ) -> None:
     """Fill `sizes`, `entries` and `late`, as in `Neighbours`, for the items with these `numbers`."""
     best_scores = np.empty(NEIGHBOURS)

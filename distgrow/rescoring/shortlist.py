@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from distgrow.data.histories import Histories
+from distgrow.jit.annotations import FloatArray, IntArray
 from distgrow.jit.compiling import HELPER, INLINE, parallel_kernel
-from distgrow.jit.softmax import Array, insert
+from distgrow.jit.top_list import insert
 from distgrow.rescoring.counting import CODE_SCALE, JUST_BEFORE, KINDS, NEIGHBOURS, slot_of
 from distgrow.rescoring.transitions import Transitions
 
@@ -40,8 +41,8 @@ _SLOTS = 2048  # of a hash table: a power of two, well above `_MOST_CANDIDATES`
 
 
 def shortlist(
-    transitions: Transitions, histories: Histories, likeliest: Array, keep_seen: bool
-) -> tuple[Array, Array]:
+    transitions: Transitions, histories: Histories, likeliest: IntArray, keep_seen: bool
+) -> tuple[IntArray, FloatArray]:
     """Items [users, places], −1 where there is none, and their evidence [users, places, EVIDENCE] ≥ 0.
 
     `likeliest` [users, FROM_NETWORK] comes from the network. No history may be empty. This is a collective.
@@ -81,7 +82,7 @@ def shortlist(
 
 @numba.njit(**INLINE)
 def _find_or_add(
-    keys: Array, indices: Array, candidates: Array, sums: Array, found: int, item: int
+    keys: IntArray, indices: IntArray, candidates: IntArray, sums: FloatArray, found: int, item: int
 ) -> tuple[int, int]:
     """An item's index among the candidates, and how many candidates there now are."""
     slot = slot_of(keys, _SLOTS, item)
@@ -96,12 +97,12 @@ def _find_or_add(
 
 @numba.njit(**INLINE)
 def _add_neighbours(
-    keys: Array,
-    indices: Array,
-    candidates: Array,
-    sums: Array,
+    keys: IntArray,
+    indices: IntArray,
+    candidates: IntArray,
+    sums: FloatArray,
     found: int,
-    entries: Array,
+    entries: IntArray,
     age: int,
     popularity: float,
 ) -> int:
@@ -124,7 +125,7 @@ def _add_neighbours(
 
 @numba.njit(**INLINE)
 def _add_own_items(
-    keys: Array, indices: Array, candidates: Array, sums: Array, found: int, history: Array
+    keys: IntArray, indices: IntArray, candidates: IntArray, sums: FloatArray, found: int, history: IntArray
 ) -> int:
     """Add the items of the user's last events. Returns `found`."""
     for age in range(min(REPEATABLE_EVENTS, len(history))):
@@ -136,17 +137,17 @@ def _add_own_items(
 
 @numba.njit(**HELPER)
 def _fill_users(
-    events: Array,
-    start: Array,
-    stop: Array,
-    entries: Array,
-    entry_start: Array,
-    entry_stop: Array,
-    row_of: Array,
-    row_events: Array,
+    events: IntArray,
+    start: IntArray,
+    stop: IntArray,
+    entries: IntArray,
+    entry_start: IntArray,
+    entry_stop: IntArray,
+    row_of: IntArray,
+    row_events: FloatArray,
     keep_seen: bool,
-    items: Array,
-    evidence: Array,
+    items: IntArray,
+    evidence: FloatArray,
     thread: int,
     threads: int,
 ) -> None:
@@ -201,17 +202,17 @@ def _fill_users(
 
 @parallel_kernel
 def _fill_in_threads(
-    events: Array,
-    start: Array,
-    stop: Array,
-    entries: Array,
-    entry_start: Array,
-    entry_stop: Array,
-    row_of: Array,
-    row_events: Array,
+    events: IntArray,
+    start: IntArray,
+    stop: IntArray,
+    entries: IntArray,
+    entry_start: IntArray,
+    entry_stop: IntArray,
+    row_of: IntArray,
+    row_events: FloatArray,
     keep_seen: bool,
-    items: Array,
-    evidence: Array,
+    items: IntArray,
+    evidence: FloatArray,
     threads: int,
 ) -> None:
     for thread in numba.prange(threads):

@@ -1,7 +1,5 @@
 """The training task of a run of either kind."""
 
-from typing import Any
-
 from distgrow.distributed.communicator import Communicator
 from distgrow.rerank.task import RerankTask
 from distgrow.retrieval.run import Run
@@ -18,6 +16,6 @@ def task_of(run: Run) -> Task:
     return RetrievalTask(run)
 
 
-def train(run: Run, comm: Communicator, context: WorkerContext) -> dict[str, Any]:
-    """What each worker of a training job runs. Returns the state that training reached."""
+def train(run: Run, comm: Communicator, context: WorkerContext) -> loop.TrainResult:
+    """What each worker of a training job runs."""
     return loop.train(run, comm, task_of(run), context)

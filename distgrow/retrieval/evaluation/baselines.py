@@ -10,21 +10,22 @@ import numpy as np
 from distgrow.data.arrays import largest
 from distgrow.data.histories import Histories
 from distgrow.host_memory import large_array
+from distgrow.jit.annotations import FloatArray, IntArray
 from distgrow.jit.compiling import kernel
-from distgrow.jit.softmax import Array, insert
+from distgrow.jit.top_list import insert
 from distgrow.rescoring.counting import REACH, Occurrences, map_in_threads, strength, tally
 
 # As `TopK.rank`: (histories, k, drop_seen) → items and scores [histories, k], −1 and −inf in a short list.
-Ranking = Callable[[Histories, int, bool], tuple[Array, Array]]
+Ranking = Callable[[Histories, int, bool], tuple[IntArray, FloatArray]]
 
 
-def popularity(counts: Array, most: int) -> Ranking:
+def popularity(counts: np.ndarray, most: int) -> Ranking:
     """Rank items by their `counts`. No list's length and its history's together may exceed `most`."""
     popular_items = largest(counts, most)
     place_of = np.full(len(counts), -1, np.int32)
     place_of[popular_items] = np.arange(len(popular_items))
 
-    def rank(histories: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
+    def rank(histories: Histories, k: int, drop_seen: bool) -> tuple[IntArray, FloatArray]:
         items, no_scores = _empty_lists(histories, k)
         seen_stop = histories.stop if drop_seen else histories.start
         _first_unseen(popular_items, place_of, histories.item, histories.start, seen_stop, items)
@@ -45,11 +46,11 @@ def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ran
     row_of[needed_items] = np.arange(len(needed_items))
     matrix = _count_matrix(training, row_of, len(needed_items))
 
-    def rank(histories: Histories, k: int, drop_seen: bool) -> tuple[Array, Array]:
+    def rank(histories: Histories, k: int, drop_seen: bool) -> tuple[IntArray, FloatArray]:
         items, scores = _empty_lists(histories, k)
         log = (histories.item, histories.start, histories.stop)
 
-        def rank_users(users: Array) -> None:
+        def rank_users(users: IntArray) -> None:
             sums = np.zeros(catalog_size, np.float32)
             _rank_by_transitions(*matrix, row_of, *log, drop_seen, items, scores, users, sums)
 
@@ -59,12 +60,12 @@ def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ran
     return rank
 
 
-def _empty_lists(histories: Histories, k: int) -> tuple[Array, Array]:
+def _empty_lists(histories: Histories, k: int) -> tuple[IntArray, FloatArray]:
     shape = (len(histories), k)
     return np.full(shape, -1), np.full(shape, -np.inf, np.float32)
 
 
-def _count_matrix(training: Histories, row_of: Array, rows: int) -> tuple[Array, Array, Array]:
+def _count_matrix(training: Histories, row_of: IntArray, rows: int) -> tuple[IntArray, IntArray, FloatArray]:
     """The matrix in compressed sparse rows: `offsets`, `columns` and `weights`."""
     catalog_size = len(row_of)
     every_row = np.arange(rows)
@@ -80,7 +81,12 @@ def _count_matrix(training: Histories, row_of: Array, rows: int) -> tuple[Array,
 
 @kernel
 def _first_unseen(
-    popular_items: Array, place_of: Array, events: Array, start: Array, stop: Array, items: Array
+    popular_items: IntArray,
+    place_of: IntArray,
+    events: IntArray,
+    start: IntArray,
+    stop: IntArray,
+    items: IntArray,
 ) -> None:
     """Fill each user's row of `items` with the most popular items that are not among their events."""
     # The last user to have seen each popular item. The extra place takes all other items, whose place is −1.
@@ -99,15 +105,15 @@ def _first_unseen(
 
 @kernel
 def _fill_matrix(
-    events: Array,
-    places: Array,
-    place_offsets: Array,
-    slots: Array,
-    neighbours: Array,
-    counts: Array,
-    offsets: Array,
-    columns: Array,
-    weights: Array,
+    events: IntArray,
+    places: IntArray,
+    place_offsets: IntArray,
+    slots: IntArray,
+    neighbours: IntArray,
+    counts: np.ndarray,
+    offsets: IntArray,
+    columns: IntArray,
+    weights: FloatArray,
 ) -> None:
     for row in range(len(place_offsets) - 1):
         found = tally(events, places[place_offsets[row] : place_offsets[row + 1]], slots, neighbours, counts)
@@ -122,18 +128,18 @@ def _fill_matrix(
 
 @kernel
 def _rank_by_transitions(
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    row_of: Array,
-    events: Array,
-    start: Array,
-    stop: Array,
+    offsets: IntArray,
+    columns: IntArray,
+    weights: FloatArray,
+    row_of: IntArray,
+    events: IntArray,
+    start: IntArray,
+    stop: IntArray,
     drop_seen: bool,
-    items: Array,
-    scores: Array,
-    users: Array,
-    sums: Array,
+    items: IntArray,
+    scores: FloatArray,
+    users: IntArray,
+    sums: FloatArray,
 ) -> None:
     """Fill these users' rows of `items` and `scores`. `sums` [catalog] is all zeros before and after."""
     for user in users:
