@@ -64,8 +64,8 @@ def _grow_tree(run: Run, parent: Run) -> tuple[Tree, np.ndarray]:
     counts = event_counts(run.split.training(data), len(data.items), Communicator())
     cluster = np.full(len(data.items), -1)
     cluster[parent_items] = parent_tree.group[parent_tree.row]
-    cluster = growth.placed(cluster, run.split.learned(data), counts, data.vectors, parent_tree)
-    return growth.grown(parent_tree, parent_items, cluster, counts)
+    cluster = growth.assign_new_items(cluster, run.split.learned(data), counts, data.vectors, parent_tree)
+    return growth.extend_tree(parent_tree, parent_items, cluster, counts)
 
 
 def _whole_checkpoint(parent: Run) -> Location:

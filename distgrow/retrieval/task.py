@@ -16,6 +16,7 @@ from distgrow.distributed.communicator import Communicator
 from distgrow.errors import UserError
 from distgrow.host_memory import release_memory, reuse_memory
 from distgrow.messages import logger
+from distgrow.model.custom_encoder import check_encoder
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.retrieval import continuing, defaults, partitioning, planning, rescorer
 from distgrow.retrieval.evaluation import metrics
@@ -54,6 +55,7 @@ class EventDataModule:
         self.split = make_split(data, asked)
         self.sizes = Sizes.of(self.split.training(data), len(data.items))
         settings = defaults.resolve(asked, self.split.learned(data), len(data.items), stored, is_continued)
+        check_encoder(settings.model)
 
         inherited = self._parent_run.settings if self._parent_run else None
         choices = defaults.choose(asked, self.sizes)

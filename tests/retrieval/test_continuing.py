@@ -54,7 +54,7 @@ def test_a_grown_tree_is_the_tree_of_the_grown_clusters(name, negative, extra, s
     old_items = np.arange(tiny.ITEMS)
     cluster_mate = np.append(old_items, rng.integers(0, tiny.ITEMS, extra))  # of each item, old or new
     counts = rng.integers(0, 9, len(cluster_mate))
-    tree, source_rows = growth.grown(old, old_items, old.group[old.row][cluster_mate], counts)
+    tree, source_rows = growth.extend_tree(old, old_items, old.group[old.row][cluster_mate], counts)
     torch.testing.assert_close(tree.arrays(), Tree.of(labels[cluster_mate], counts, negative).arrays())
     is_old = source_rows >= 0
     assert (tree.item[is_old] == old.item).all()

@@ -4,6 +4,7 @@ Both learn from the training events only.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ran
     Item b counts 1/k in item a's row when it comes k events after a, and half that when it comes before. Rows
     sum to one. A user's scores are the sum of their last items' rows, each step back at half the weight.
     """
-    recent = Histories(asked.item, np.maximum(asked.start, asked.stop - REACH), asked.stop)
+    recent = replace(asked, start=np.maximum(asked.start, asked.stop - REACH))
     needed_items = np.unique(recent.events())
     row_of = np.full(catalog_size, -1, np.int32)
     row_of[needed_items] = np.arange(len(needed_items))
