@@ -32,47 +32,54 @@ def reverse_step(log_ratios: Tensor, mu: Tensor, keep: Tensor, faded: Tensor) ->
 
 
 class DensePreferGrow(nn.Module):
+    """The model with its optimizer. The table's last row is ⊥."""
+
     def __init__(self, items: int, dim: int = 64, history: int = 50) -> None:
         super().__init__()
-        self.settings, self.history = FadingSettings(), history
+        self.settings = FadingSettings()
+        self.history = history
         self.table = nn.Parameter(0.05 * torch.randn(items + 1, dim))
         self.non_preference = nn.Parameter(torch.zeros(dim))
         self.encoder = Encoder(ModelSettings(dim=dim, layers=1, history=history, dropout=0.0))
         self.mlp = nn.Sequential(nn.Linear(2 * dim + 1, 2 * dim), nn.GELU(), nn.Linear(2 * dim, dim))
         share = self.settings.item_share
-        self.register_buffer(
-            "mu", torch.cat([torch.full((items,), share / items), torch.tensor([1 - share])])
-        )
+        mu = torch.cat([torch.full((items,), share / items), torch.tensor([1 - share])])
+        self.register_buffer("mu", mu)
         self.optimizer = torch.optim.Adam(self.parameters(), fused=True)
 
-    def _query(self, faded: Tensor, t: Tensor, user: Tensor) -> Tensor:
-        return self.mlp(torch.cat([self.table[faded[:, 0]], t.expand(len(user), 1), user], 1))
+    def _log_ratios(self, faded: Tensor, t: Tensor, user: Tensor) -> Tensor:
+        """[batch, rows]."""
+        query = self.mlp(torch.cat([self.table[faded[:, 0]], t.expand(len(user), 1), user], 1))
+        return query @ self.table.T
 
     def _draw(self, count: int) -> Tensor:
         return torch.multinomial(self.mu, count, replacement=True)[:, None]
 
     def step(self, batch: Batch) -> None:
         device = self.table.device
-        user = self.encoder(self.table[torch.from_numpy(batch.item).to(device)], batch.user).flatten(0, 1)
+        x = self.table[torch.from_numpy(batch.item).to(device)]
+        user = self.encoder(x, batch.segments).flatten(0, 1)
         target = torch.from_numpy(batch.target).long().view(-1, 1).to(device)
-        t, keeping, dropping = torch.rand(3, len(user), 1, device=device)
+        t, for_keeping, for_anonymity = torch.rand(3, len(user), 1, device=device)
         alpha, beta = retention(t, self.settings)
-        faded = torch.where(keeping < alpha, target, self._draw(len(user)))
-        user = torch.where(dropping < self.settings.non_preference, self.non_preference, user)
-        loss = score_entropy(self._query(faded, t, user) @ self.table.T, self.mu, alpha, target, faded)
+        faded = torch.where(for_keeping < alpha, target, self._draw(len(user)))
+        user = torch.where(for_anonymity < self.settings.non_preference, self.non_preference, user)
+        loss = score_entropy(self._log_ratios(faded, t, user), self.mu, alpha, target, faded)
         (beta[:, 0] * loss).mean().backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     @torch.inference_mode()
     def top(self, histories: Histories, k: int) -> Tensor:
-        items, real = histories.latest(self.history)
-        user = self.encoder(self.table[torch.from_numpy(items).to(self.table.device)], real, last=True)[:, 0]
-        times = torch.linspace(1, 0, self.settings.steps + 1, device=user.device)
-        alphas, faded = retention(times, self.settings)[0], self._draw(len(user))
+        """Items [histories, k], from the last step of one reverse chain."""
+        device = self.table.device
+        items, is_real = histories.latest(self.history)
+        user = self.encoder(self.table[torch.from_numpy(items).to(device)], is_real, last=True)[:, 0]
+        times = torch.linspace(1, 0, self.settings.steps + 1, device=device)
+        alphas, _ = retention(times, self.settings)
+        faded = self._draw(len(user))
         for step, t in enumerate(times[:-1]):
-            p = reverse_step(
-                self._query(faded, t, user) @ self.table.T, self.mu, alphas[step] / alphas[step + 1], faded
-            )
+            keep = alphas[step] / alphas[step + 1]
+            p = reverse_step(self._log_ratios(faded, t, user), self.mu, keep, faded)
             faded = torch.multinomial(p, 1)
         return p[:, :-1].topk(k).indices

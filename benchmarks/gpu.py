@@ -22,6 +22,7 @@ from benchmarks import catalogs, sampled
 from benchmarks.roofline import kernel_shares
 from benchmarks.timing import ROOT, seconds_of
 from distgrow.config import Settings
+from distgrow.data.histories import Histories
 from distgrow.data.split import cases
 from distgrow.distributed.communicator import Communicator
 from distgrow.model.retrieval_model import RetrievalModel
@@ -34,84 +35,103 @@ from distgrow.training.checkpoint import State
 from distgrow.training.schedule import Schedule, planned_steps
 from distgrow.training.step import TrainStep
 
-TESTS = ["tests/catalog/test_kernels.py", "tests/catalog/test_triton.py", "tests/model", "tests/memory"]
+TESTS = ["tests/embedding", "tests/model", "tests/rescoring"]
 SEARCH = [
     {"negatives": negatives, "batch": batch, "dim": dim}
     for (negatives, batch), dim in itertools.product([(2048, 4096), (4096, 8192), (8192, 16384)], (64, 128))
 ]
-MULTIPLES = (1, 2, 3)  # of distgrow's time, that the baseline's whole runs get
+MULTIPLES = (2, 3)  # of distgrow's time, that the baseline's best settings get for longer runs
 WARM_UP = 6  # steps, in which kernels are compiled and graphs recorded
 
 
 def targets_per_second(items: int, comm: Communicator, backends: tuple[str, ...]) -> dict[str, float]:
     """At rank r with each backend, and under a softmax over the whole catalog with the same encoder."""
-    training = catalogs.generated(items, items // 5)
-    settings = defaults.resolve(Settings(), training, items, None)
+    histories = catalogs.generated(items, items // 5)
+    settings = defaults.resolve(Settings(), histories, items, None)
+    counts = np.bincount(histories.item, minlength=items)
+
+    def rate(labels: np.ndarray, backend: str, steps: int) -> float:
+        tree = Tree.of(labels, counts, False)
+        vectors = torch.zeros(len(tree.item) + tree.tops, 1)
+        chosen = settings.updated({"train.kernels": backend})
+        training = catalogs.start_training(chosen, tree, vectors, histories, comm)
+        seconds = seconds_of(lambda: [training.step() for _ in range(steps)], 0)
+        return steps * training.targets_per_step / seconds
+
+    rates = {"dense": rate(np.zeros((items, 1), np.int64), "torch", 1)}
     # The generator's aisles are runs of item numbers, so cutting the range partitions it without FAISS.
     leaves = np.arange(items) * settings.fading.rank // items
     labels = np.stack([leaves // round(settings.fading.rank**0.5), leaves], 1)
-    counts = np.bincount(training.item, minlength=items)
-
-    def rate(labels: np.ndarray, name: str, steps: int) -> float:
-        tree = Tree.of(labels, counts, False)
-        vectors = torch.zeros(len(tree.item) + tree.tops, 1)
-        chosen = settings.updated({"train.kernels": name})
-        _, step, targets = catalogs.stepping(chosen, tree, vectors, training, comm)
-        return steps * targets / seconds_of(lambda: [step() for _ in range(steps)], 0)
-
-    dense = rate(np.zeros((items, 1), np.int64), "torch", 1)
-    return {"dense": dense} | {name: rate(labels, name, 10) for name in backends}
+    for backend in backends:
+        rates[backend] = rate(labels, backend, 10)
+    return rates
 
 
-def _timed(step: Callable[[int], Any], steps: int, comm: Communicator) -> float:
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _timed(step: Callable[[int], object], steps: int, device: torch.device) -> float:
     """The time of a whole run, at the rate of its steps after the warm-up."""
-    for number in range(steps):
-        if number == WARM_UP:
-            torch.zeros(1, device=comm.device).item()  # waits for the device
-            began = time.perf_counter()
+    for number in range(WARM_UP):
         step(number)
-    torch.zeros(1, device=comm.device).item()
+    _wait_for(device)
+    began = time.perf_counter()
+    for number in range(WARM_UP, steps):
+        step(number)
+    _wait_for(device)
     return (time.perf_counter() - began) * steps / (steps - WARM_UP)
+
+
+def _validation_cases(run: Run) -> tuple[Histories, np.ndarray]:
+    return cases(run.data, run.split.valid[:10_000])
+
+
+def _distgrow_run(run: Run, comm: Communicator) -> dict[str, Any]:
+    batches = run.batches()
+    planned = planned_steps(run.settings.train, batches.steps_per_epoch)
+    network = RetrievalModel(run.settings, run.tree, comm)
+    network.initialise(run.starting_vectors)
+    train_step = TrainStep(network, deepspeed=False)
+
+    def step(number: int) -> None:
+        rate = Schedule(State(step=number, planned=planned), 0).rate()
+        train_step.step(batches.batch(number), rate)
+
+    seconds = _timed(step, planned, comm.device)
+    histories, targets = _validation_cases(run)
+    metrics.model_ranks(TopK(network), histories[:100], targets[:100], True)  # compiles
+    began = time.perf_counter()
+    ndcg = metrics.means(metrics.model_ranks(TopK(network), histories, targets, True))["ndcg@10"]
+    users_per_second = len(targets) / (time.perf_counter() - began)
+    return {"seconds": seconds, "ndcg": ndcg, "users_per_second": users_per_second, "steps": planned}
+
+
+def _baseline_run(run: Run, device: torch.device, changes: dict[str, Any], budget: float) -> dict[str, Any]:
+    """With as many steps as fit in `budget` seconds."""
+    settings = sampled.DEFAULTS | {"layers": run.settings.model.layers} | changes
+    model = sampled.SampledSoftmax(run.split.training(run.data), len(run.data.items), settings, device)
+    # Steps at the very end of training have a learning rate of zero, so these move no weight.
+    seconds_per_step = _timed(lambda _: model.step(1.0), 50, device) / 50
+    model.steps = 0
+    model.accumulator.zero_()
+    steps = max(2 * WARM_UP, round(budget / seconds_per_step))
+    seconds = _timed(lambda number: model.step(number / steps), steps, device)
+
+    histories, targets = _validation_cases(run)
+    falling_scores = -np.arange(float(metrics.MISS))
+    ranks = metrics.ranks_in(model.top(histories, metrics.MISS), falling_scores, targets)
+    return {"changes": changes, "steps": steps, "seconds": seconds, "ndcg": metrics.means(ranks)["ndcg@10"]}
 
 
 def race(run: Run, comm: Communicator, search: list[dict[str, Any]]) -> dict[str, Any]:
     """Whole runs, each with its own learning-rate schedule: their seconds and validation NDCG@10."""
-    training, batches = run.split.training(run.data), run.batches()
-    histories, targets = cases(run.data, run.split.valid[:10_000])
-    network, planned = (
-        RetrievalModel(run.settings, run.tree, comm),
-        planned_steps(run.settings.train, batches.steps_per_epoch),
-    )
-    network.initialise(run.starting_vectors)
-    train_step = TrainStep(network, deepspeed=False)
-    seconds = _timed(
-        lambda n: train_step.step(batches.batch(n), Schedule(State(step=n, planned=planned), 0).rate()),
-        planned,
-        comm,
-    )
-    metrics.model_ranks(TopK(network), histories[:100], targets[:100], True)  # compiles
-    began = time.perf_counter()
-    ndcg = metrics.means(metrics.model_ranks(TopK(network), histories, targets, True))["ndcg@10"]
-    ours = {
-        "seconds": seconds,
-        "ndcg": ndcg,
-        "users_per_second": len(targets) / (time.perf_counter() - began),
-    }
-
-    def baseline(changes: dict[str, Any], budget: float) -> dict[str, Any]:
-        settings = sampled.DEFAULTS | {"layers": run.settings.model.layers} | changes
-        model = sampled.SampledSoftmax(training, len(run.data.items), settings, comm.device)
-        steps = max(2 * WARM_UP, round(budget * 50 / _timed(lambda _: model.step(1.0), 50, comm)))
-        model.steps = 0
-        model.accumulator.zero_()  # those trial steps had a learning rate of zero
-        spent = _timed(lambda n: model.step(n / steps), steps, comm)
-        ranks = metrics.ranks_in(model.top(histories, metrics.MISS), -np.arange(float(metrics.MISS)), targets)
-        return {"changes": changes, "steps": steps, "seconds": spent, "ndcg": metrics.means(ranks)["ndcg@10"]}
-
-    trials = [baseline(changes, seconds) for changes in search]
+    ours = _distgrow_run(run, comm)
+    trials = [_baseline_run(run, comm.device, changes, ours["seconds"]) for changes in search]
     best = max(trials, key=lambda trial: trial["ndcg"])
-    runs = [best, *(baseline(best["changes"], seconds * multiple) for multiple in MULTIPLES[1:])]
-    return {"distgrow": ours | {"steps": planned}, "trials": trials, "baseline": runs}
+    longer = [_baseline_run(run, comm.device, best["changes"], ours["seconds"] * n) for n in MULTIPLES]
+    return {"distgrow": ours, "trials": trials, "baseline": [best, *longer]}
 
 
 def main() -> None:
@@ -132,7 +152,11 @@ def main() -> None:
         "targets_per_second": targets_per_second(1_000_000, comm, ("torch", "triton")),
         "race": race(run, comm, SEARCH),
     }
-    print(json.dumps(figures, indent=1), file=args.out and args.out.open("w"), flush=True)
+    text = json.dumps(figures, indent=1)
+    if args.out:
+        args.out.write_text(text + "\n")
+    else:
+        print(text)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,11 @@
 
 import argparse
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import pages
@@ -28,119 +29,177 @@ PARTS = "compute", "communication", "waiting"
 _WARM_UP = 3  # steps
 
 
+Row = dict[str, Any]  # one case on one number of workers, as scaling.json holds it
+
+
+class Case(NamedTuple):
+    """The sizes of one measurement."""
+
+    items: int
+    batch: int
+
+
 def _tree(counts: np.ndarray, rank: int) -> Tree:
     """Clusters of neighbouring ids, as the generator's aisles are, balanced as k-means would balance them."""
-    mass, sizes = np.cumsum(np.sqrt(counts + 1.0)), level_sizes(rank)
-    levels = [np.unique((mass / mass[-1] * (rank - 1e-6)).astype(int), return_inverse=True)[1]]
-    for size in reversed(sizes[:-1]):
-        levels.insert(0, levels[0] * size // (levels[0][-1] + 1))
-    loads = np.stack([np.bincount(levels[0]), np.bincount(levels[0], counts)], 1)
-    return Tree.of(np.stack([np.argsort(balanced_order(loads))[levels[0]], *levels[1:]], 1), counts, False)
+    mass = np.cumsum(np.sqrt(counts + 1.0))
+    _, leaves = np.unique((mass / mass[-1] * (rank - 1e-6)).astype(int), return_inverse=True)
+    levels = [leaves]
+    for size in reversed(level_sizes(rank)[:-1]):
+        below = levels[0]
+        levels.insert(0, below * size // (below[-1] + 1))
+    top = levels[0]
+    loads = np.stack([np.bincount(top), np.bincount(top, counts)], 1)
+    levels[0] = np.argsort(balanced_order(loads))[top]
+    return Tree.of(np.stack(levels, 1), counts, False)
 
 
-def measure(
-    run: Run, comm: Communicator, cases: list[tuple[int, int]], steps: int, threads: int
-) -> list[dict[str, Any]]:
-    """Seconds of a step for each catalog size and batch, as the mean over the workers."""
+def measure(run: Run, comm: Communicator, cases: list[Case], steps: int, threads: int) -> list[Row]:
+    """Seconds of a step for each case, as the mean over the workers."""
     torch.set_num_threads(threads)
     reuse_memory()
-    found = []
-    for items, batch in cases:
-        training = generated(items, max(2000, batch))
-        given = Settings().updated(
-            {"train.batch": batch, "model.dim": 64, "model.layers": 1, "model.dropout": 0}
-        )
-        settings = defaults.resolve(given, training, items, None)
-        network = RetrievalModel(
-            settings, _tree(np.bincount(training.item, minlength=items), settings.fading.rank), comm
-        )
-        network.table.shard.weight.normal_(0, 0.1)
-        train_step, batches = (
-            TrainStep(network, deepspeed=comm.world_size > 1),
-            Batches(training, 50, batch, 0),
-        )
-        for step in range(_WARM_UP + steps):
-            if step == _WARM_UP:
-                comm.barrier()
-                comm.meter.seconds, began, targets = [], time.perf_counter(), 0
-            mine = batches.batch(step, comm.rank, comm.world_size)
-            train_step.step(mine, 0.1).item()
-            targets = targets + mine.targets if step >= _WARM_UP else 0
-        whole, collectives, comm.meter.seconds = time.perf_counter() - began, comm.meter.seconds, None
-        times = np.array(comm.run_on_all(lambda mine=(whole, *collectives): mine)) / steps
-        # The last to reach a collective waits for nobody, so its time there is the communication.
-        inside, communication = times[:, 1:].sum(1).mean(), times[:, 1:].min(0).sum()
-        parts = times[:, 0].mean() - inside, communication, inside - communication
-        found.append({"targets": targets / steps, **dict(zip(PARTS, map(float, parts), strict=True))})
-    return found
+    return [_measure_case(comm, case, steps) for case in cases]
 
 
-def _rate(row: dict[str, Any]) -> float:
+def _measure_case(comm: Communicator, case: Case, steps: int) -> Row:
+    histories = generated(case.items, max(2000, case.batch))
+    changes = {"train.batch": case.batch, "model.dim": 64, "model.layers": 1, "model.dropout": 0}
+    settings = defaults.resolve(Settings().updated(changes), histories, case.items, None)
+    tree = _tree(np.bincount(histories.item, minlength=case.items), settings.fading.rank)
+    network = RetrievalModel(settings, tree, comm)
+    network.table.shard.weight.normal_(0, 0.1)
+    train_step = TrainStep(network, deepspeed=comm.world_size > 1)
+    batches = Batches(histories, 50, case.batch, 0)
+
+    def train(numbers: range) -> int:
+        targets = 0
+        for number in numbers:
+            batch = batches.batch(number, comm.rank, comm.world_size)
+            train_step.step(batch, 0.1).item()
+            targets += batch.targets
+        return targets
+
+    train(range(_WARM_UP))
+    comm.barrier()
+    collective_seconds: list[float] = []
+    comm.meter.seconds = collective_seconds
+    began = time.perf_counter()
+    targets = train(range(_WARM_UP, _WARM_UP + steps))
+    whole_seconds = time.perf_counter() - began
+    comm.meter.seconds = None
+
+    whole = np.mean(comm.run_on_all(lambda: whole_seconds)) / steps
+    collectives = np.array(comm.run_on_all(lambda: collective_seconds)) / steps  # [workers, collectives]
+    in_collectives = collectives.sum(1).mean()
+    # The last to reach a collective waits for nobody, so its time there is the communication.
+    communication = collectives.min(0).sum()
+    return {
+        "targets": targets / steps,
+        "compute": float(whole - in_collectives),
+        "communication": float(communication),
+        "waiting": float(in_collectives - communication),
+    }
+
+
+def _rate(row: Row) -> float:
+    """Targets a second."""
     return row["targets"] / sum(row[part] for part in PARTS)
 
 
-def _series(rows: list[dict[str, Any]]) -> dict[tuple[str, int], list[dict[str, Any]]]:
-    series: dict[tuple[str, int], list[dict[str, Any]]] = {}
+def _series(rows: list[Row]) -> dict[tuple[str, int], list[Row]]:
+    """By the kind of scaling, and the items that the fewest workers had."""
+    series: dict[tuple[str, int], list[Row]] = {}
     for row in rows:
         series.setdefault((row["kind"], row["first_items"]), []).append(row)
     return series
 
 
+def _speed_up(row: Row, first: Row) -> float:
+    """In single workers, taking the series' first row as perfectly efficient."""
+    return _rate(row) / _rate(first) * first["workers"]
+
+
 def scaling(results: dict[str, Any]) -> str:
-    header = (
-        "Scaling",
-        "Items",
-        "Batch",
-        "Workers",
-        "Targets/s",
-        "Efficiency",
-        *(f"{part}, ms" for part in PARTS),
-    )
-    lines = (
-        [
-            row["kind"], f"{row['items']:,}", f"{row['batch']:,}", row["workers"], f"{_rate(row):,.0f}",
-            f"{_rate(row) / row['workers'] / (_rate(rows[0]) / rows[0]['workers']):.0%}",
-            *(f"{1000 * row[part]:.1f}" for part in PARTS),
-        ]
-        for rows in _series(results["rows"]).values()
-        for row in rows
-    )  # fmt: skip
+    """The results as a table in Markdown."""
+    header = ["Scaling", "Items", "Batch", "Workers", "Targets/s", "Efficiency"]
+    header += [f"{part}, ms" for part in PARTS]
+    lines = []
+    for rows in _series(results["rows"]).values():
+        for row in rows:
+            efficiency = _speed_up(row, rows[0]) / row["workers"]
+            case = [row["kind"], f"{row['items']:,}", f"{row['batch']:,}", row["workers"]]
+            milliseconds = [f"{1000 * row[part]:.1f}" for part in PARTS]
+            lines.append([*case, f"{_rate(row):,.0f}", f"{efficiency:.0%}", *milliseconds])
     return f"{pages.table(header, lines)}\n\nEach worker: {results['worker']}."
 
 
-def _plot(rows: list[dict[str, Any]]) -> Figure:
-    figure, series = Figure((11, 4), layout="constrained"), _series(rows)
-    speed, split = figure.subplots(1, 2, width_ratios=(2, 3))
-    for (kind, items), some in series.items():
-        gains = [_rate(row) / _rate(some[0]) * some[0]["workers"] for row in some]
-        speed.plot(
-            [row["workers"] for row in some],
-            gains,
+def _plot_speed(axes: Axes, rows: list[Row]) -> None:
+    for (kind, items), series in _series(rows).items():
+        axes.plot(
+            [row["workers"] for row in series],
+            [_speed_up(row, series[0]) for row in series],
             "o-" if kind == "strong" else "s--",
             label=f"{kind}, {items:,} items",
         )
     workers = sorted({row["workers"] for row in rows})
-    speed.plot(workers, workers, ":", color="0.5", label="ideal")
-    speed.set(xlabel="workers", ylabel="speed, in single workers", xticks=workers)
-    speed.legend(frameon=False)
-    rows = [row for some in series.values() for row in some]
-    names, left = (
-        [f"{row['kind']}, {row['items']:,} items, {row['workers']} w." for row in rows],
-        np.zeros(len(rows)),
-    )
+    axes.plot(workers, workers, ":", color="0.5", label="ideal")
+    axes.set(xlabel="workers", ylabel="speed, in single workers", xticks=workers)
+    axes.legend(frameon=False)
+
+
+def _plot_parts(axes: Axes, rows: list[Row]) -> None:
+    rows = [row for series in _series(rows).values() for row in series]
+    left = np.zeros(len(rows))
     for part in PARTS:
-        split.barh(
-            range(len(rows)), widths := np.array([1000 * row[part] for row in rows]), left=left, label=part
-        )
+        widths = np.array([1000 * row[part] for row in rows])
+        axes.barh(range(len(rows)), widths, left=left, label=part)
         left += widths
-    split.set(
+    axes.set(
         xlabel="milliseconds of a step",
         yticks=range(len(rows)),
-        yticklabels=names,
+        yticklabels=[f"{row['kind']}, {row['items']:,} items, {row['workers']} w." for row in rows],
         ylim=(len(rows) - 0.5, -0.5),
     )
-    figure.legend(*split.get_legend_handles_labels(), frameon=False, loc="outside upper right", ncols=3)
+
+
+def _plot(rows: list[Row]) -> Figure:
+    figure = Figure((11, 4), layout="constrained")
+    speed, parts = figure.subplots(1, 2, width_ratios=(2, 3))
+    _plot_speed(speed, rows)
+    _plot_parts(parts, rows)
+    figure.legend(*parts.get_legend_handles_labels(), frameon=False, loc="outside upper right", ncols=3)
     return figure
+
+
+def _cases(args: argparse.Namespace, workers: int) -> dict[tuple[str, int], Case]:
+    """Strong scaling keeps the sizes, and weak scaling grows them with the workers."""
+    fewest = min(args.workers)
+    cases = {}
+    for kind, scale in (("strong", fewest), ("weak", workers)):
+        for items in args.items:
+            cases[kind, items] = Case(items * scale // fewest, args.batch * scale // fewest)
+    return cases
+
+
+def measure_all(args: argparse.Namespace, run: Run) -> dict[str, Any]:
+    """The content of scaling.json."""
+    rows: list[Row] = []
+    threads = None
+    # The largest group goes first, since the workers of all groups get as many threads as its own.
+    for workers in sorted(set(args.workers), reverse=True):
+        cases = _cases(args, workers)
+        distinct = list(dict.fromkeys(cases.values()))
+        with worker_group(run, workers, "auto", cluster_address(args.address)) as group:
+            threads = threads or group.worker_spec.threads
+            device = group.worker_spec.device
+            measured = group(measure, cases=distinct, steps=args.steps, threads=threads)
+        for (kind, first_items), case in cases.items():
+            row = {"kind": kind, "first_items": first_items, **case._asdict(), "workers": workers}
+            rows.append(row | measured[distinct.index(case)])
+    rows.sort(key=lambda row: row["workers"])
+    worker = "1 CPU thread" if threads == 1 else f"{threads} CPU threads"
+    if device == "cuda":
+        worker = f"a GPU and {worker}"
+    return {"rows": rows, "worker": worker}
 
 
 def main() -> None:
@@ -154,38 +213,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--address")
     args = parser.parse_args()
-    out, counts, rows = files.locate(args.out), sorted(set(args.workers)), []
-    run, threads = Run(out / "launch"), None
+    out = files.locate(args.out)
+    run = Run(out / "launch")
     files.write_json(run.manifest, {})
-    from benchmarks import scaling  # workers cannot import a function of `__main__`
-
-    for workers in reversed(counts):  # every worker gets as many threads as it can in the largest team
-        cases = {
-            (kind, items): (items * scale // counts[0], args.batch * scale // counts[0])
-            for kind, scale in (("strong", counts[0]), ("weak", workers))
-            for items in args.items
-        }
-        distinct = list(dict.fromkeys(cases.values()))
-        with worker_group(run, workers, "auto", cluster_address(args.address)) as launch:
-            threads, device = threads or launch.worker_spec.threads, launch.worker_spec.device
-            found = launch(scaling.measure, cases=distinct, steps=args.steps, threads=threads)
-        rows[:0] = [
-            {"kind": kind, "first_items": first, "items": case[0], "batch": case[1], "workers": workers}
-            | found[distinct.index(case)]
-            for (kind, first), case in cases.items()
-        ]
-    results = {
-        "rows": rows,
-        "worker": f"{'a GPU and ' * (device == 'cuda')}{threads} CPU thread{'s' * (threads > 1)}",
-    }
+    results = measure_all(args, run)
     files.write_json(out / "scaling.json", results)
     with files.atomic(out / "scaling.md") as draft:
         draft.write_text(scaling(results) + "\n")
     with files.atomic(out / "scaling.png") as draft:
-        _plot(rows).savefig(draft, format="png", dpi=100)
+        _plot(results["rows"]).savefig(draft, format="png", dpi=100)
     files.remove(run.path)
     print(scaling(results))
 
 
 if __name__ == "__main__":
-    main()
+    # Workers cannot import what `__main__` defines, so the module runs under its own name.
+    from benchmarks import scaling as this_module
+
+    this_module.main()
