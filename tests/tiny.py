@@ -12,6 +12,7 @@ from distgrow.data.arrays import offsets_of
 from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.distributed.communicator import Communicator
+from distgrow.distributed.transfer import CPU
 from distgrow.model.encoder import Encoder
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
@@ -152,7 +153,10 @@ def thread_communicators(workers):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=120)
-        group = dist.ProcessGroupGloo(store, rank, workers, options)
+        gloo = dist.ProcessGroup.BackendType.GLOO
+        group = dist.ProcessGroup(store, rank, workers)
+        group._register_backend(CPU, gloo, dist.ProcessGroupGloo(store, rank, workers, options))
+        group._set_default_backend(gloo)
         return Communicator(rank=rank, world_size=workers, host_group=group)
 
     with ThreadPoolExecutor(workers) as pool:

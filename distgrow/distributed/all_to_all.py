@@ -74,9 +74,6 @@ class AllToAllPlan(Route):
             values.index_copy_(0, upload(self._by_owner, values.device), incoming)
         return values.unflatten(0, (self._answers, self._requests))
 
-    ask = dispatch
-    answer = combine
-
 
 class _AllToAll(torch.autograd.Function):
     """An exchange of values, whose gradients take the opposite way."""

@@ -33,20 +33,6 @@ class Queries:
         within = None if self.within is None else partial(_within_for_users, self.within, users)
         return Queries(self.top[index], self.queries[index], within)
 
-    def fits_numba(self, table: ShardedEmbedding) -> bool:
-        """Whether the Numba search applies."""
-        return table.kernel == "numba" and self._is_local_softmax(table)
-
-    def fits_triton(self, table: ShardedEmbedding) -> bool:
-        """Whether the Triton search applies."""
-        return table.kernel == "triton" and self._is_local_softmax(table)
-
-    def _is_local_softmax(self, table: ShardedEmbedding) -> bool:
-        return self.within is None and table.shard_group.world_size == 1
-
-    one_by_one = fits_numba
-    on_device = fits_triton
-
 
 def _within_for_users(
     within: WithinCluster, chosen: np.ndarray, tile: Tile, users: np.ndarray, clusters: np.ndarray
@@ -66,10 +52,12 @@ class OpenClusters:
         self._shard_group = table.shard_group
         self.vectors = tile.take(table.shard.weight).float()  # [blocks, rows, dim]
         self.bias = self.take(table.shard.bias, MASKED)  # [blocks, 1, rows]
-        self.size = tile.up(table.tree.size[clusters][..., None])  # [blocks, queries, 1] of whole clusters
+        self.size = tile.upload(
+            table.tree.size[clusters][..., None]
+        )  # [blocks, queries, 1] of whole clusters
         last_row = table.tree.start[clusters + 1] - 1 - table.row_start
         # Of each cluster's last row. It lies outside the tile on a worker that does not hold that row.
-        self.last_column = tile.up((last_row - tile.blocks.start[:, None])[..., None])
+        self.last_column = tile.upload((last_row - tile.blocks.start[:, None])[..., None])
 
     def take(self, values: Tensor, padding: float) -> Tensor:
         """[shard's rows] → [blocks, 1, rows]."""

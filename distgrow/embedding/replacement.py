@@ -136,7 +136,7 @@ class Replacement:
         if vectors.dtype != weights.dtype:
             vectors = vectors[places].float()
             places = torch.arange(len(rows), device=device)
-        bags, _ = blocks.slabs(_BAG_ROWS)
+        bags, _ = blocks.split_rows(_BAG_ROWS)
         bag_starts = upload(offsets_of(bags.size)[:-1], device)
         bag_sums = F.embedding_bag(places, vectors, bag_starts, mode="sum", per_sample_weights=weights)
         block_of_bag = upload(owners(-(-blocks.size // _BAG_ROWS)), device)

@@ -24,7 +24,7 @@ from distgrow.distributed.transfer import IndexArray, upload
 from distgrow.embedding import kernels
 from distgrow.embedding.blocks import Blocks
 from distgrow.embedding.handle import Handle, Lookup, LookupPlan, Scoring, ScoringPlan, ShardScores
-from distgrow.embedding.kernels import AdagradArgs, ScoreInputs, Shard, SparseGrad
+from distgrow.embedding.kernels import AdagradArgs, KernelName, ScoreInputs, Shard, SparseGrad
 from distgrow.embedding.placement import Placement
 from distgrow.jit.constants import DITHER, MASKED
 from distgrow.partition.tree import Tree
@@ -66,7 +66,7 @@ class ShardedEmbedding:
         dim: int,
         biased_levels: int,
         comm: Communicator,
-        kernel: str,
+        kernel: KernelName,
         placement: Placement,
     ) -> None:
         self.tree = tree
@@ -198,7 +198,7 @@ class ShardedEmbedding:
         """A wide group is scored a block at a time, and the blocks' softmaxes are merged."""
         score = kernels.load(self.kernel).score
         inputs = ScoreInputs(queries, np.asarray(skip))
-        blocks, place_in_group = self.blocks(np.asarray(groups)).slabs(self._block_rows)
+        blocks, place_in_group = self.blocks(np.asarray(groups)).split_rows(self._block_rows)
         lse, mean = score(self.shard, inputs, blocks[place_in_group == 0])
         for place in range(1, place_in_group.max(initial=0) + 1):
             next_lse, next_mean = score(self.shard, inputs, blocks[place_in_group == place])
@@ -234,16 +234,16 @@ class ShardedEmbedding:
         backend = kernels.load(self.kernel)
         sparse = self._sparse_grad(handle)
         blocks = sparse.blocks
-        lookup_gradients = sparse.direct.index_select(0, upload(sparse.places, self.device))
+        lookup_gradients = sparse.grad_lookups.index_select(0, upload(sparse.lookup_positions, self.device))
         # A slot is a place among the rows of all blocks, laid end to end.
         first_slot = offsets_of(blocks.size)
-        lookup_block = containing(blocks.start, sparse.looked_up)
-        lookup_slot = first_slot[lookup_block] + sparse.looked_up - blocks.start[lookup_block]
+        lookup_block = containing(blocks.start, sparse.lookup_rows)
+        lookup_slot = first_slot[lookup_block] + sparse.lookup_rows - blocks.start[lookup_block]
         chunk_starts = np.flatnonzero(np.diff(first_slot[:-1] // self._chunk_rows, prepend=-1))
 
         for first, last in itertools.pairwise(np.append(chunk_starts, len(blocks))):
             chunk = blocks[first:last]
-            gradient = backend.gradient(self.shard, sparse.request, chunk, sparse.lse, sparse.scale)
+            gradient = backend.gradient(self.shard, sparse.inputs, chunk, sparse.lse, sparse.grad_lse)
             in_chunk = slice(*np.searchsorted(lookup_block, [first, last]))
             places = upload(lookup_slot[in_chunk] - first_slot[first], self.device)
             gradient.index_add_(0, places, lookup_gradients[in_chunk])
@@ -256,9 +256,7 @@ class ShardedEmbedding:
         """Take one Adagrad step on the rows that the handle touched."""
         args = self._with_shard_seed(args)
         if self.kernel == "numba" and grad_hook is None:
-            from distgrow.embedding.kernels.with_numba import fused_backward_update
-
-            fused_backward_update(self.shard, self._sparse_grad(handle), args)
+            kernels.load("numba").fused_backward_update(self.shard, self._sparse_grad(handle), args)
             return
         update = kernels.load(self.kernel).update
         for rows, gradient in self.gradients(handle, grad_hook):

@@ -76,8 +76,8 @@ class TritonEmbedding(ShardedEmbedding):
         rows, gradients = self._direct_gradients(handle, grad_hook)
         # Of a row that is named often, one mention wins the slot, and all add their gradients there.
         self._slots[rows] = torch.arange(len(rows), dtype=torch.int32, device=self.device)
-        direct = torch.zeros_like(gradients).index_add_(0, self._slots[rows], gradients)
-        rule = with_triton.rule_of(self._with_shard_seed(args), self.device)
+        grad_lookups = torch.zeros_like(gradients).index_add_(0, self._slots[rows], gradients)
+        adagrad = with_triton.pack_adagrad(self._with_shard_seed(args), self.device)
 
         scoring = handle.scoring
         if scoring is not None:
@@ -92,11 +92,11 @@ class TritonEmbedding(ShardedEmbedding):
                     scoring.shard_lse,
                     grad_lse,
                     self._slots,
-                    direct,
-                    rule,
+                    grad_lookups,
+                    adagrad,
                 )
         if len(rows):
-            with_triton.update_rest(self.shard, rows, self._slots, direct, rule)
+            with_triton.update_unscored(self.shard, rows, self._slots, grad_lookups, adagrad)
 
     def _direct_gradients(self, handle: Handle, grad_hook: GradHook | None) -> tuple[Tensor, Tensor]:
         """Rows of the shard, with repeats, and the gradients that reach them other than through a softmax."""

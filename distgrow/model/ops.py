@@ -34,4 +34,4 @@ def fused_ops() -> Ops[np.ndarray]:
     """In Numba, for a CPU. They take only the indices of a step that is planned on the host."""
     from distgrow.model import fused  # a GPU's machine may lack Numba
 
-    return Ops(fused.path_sums, fused.path_logits, fused.add_norm, fused.visibility, fused.attend)
+    return Ops(fused.path_sums, fused.path_logits, fused.add_norm, fused.attention_mask, fused.attend)

@@ -139,6 +139,8 @@ class TrainStep(Generic[ModelBatch]):
     def _backward(self, forward: Callable[[], ForwardPass], grad_scale: float | Tensor) -> ForwardPass:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_bf16):
             loss, handle = forward()
+        # Inside a caller's own autocast, leaving ours would keep the bf16 copies of this step's weights.
+        torch.clear_autocast_cache()
         self.optimizer.backward(loss / grad_scale)
         return ForwardPass(loss.detach(), handle)
 

@@ -18,21 +18,27 @@ KINDS = ("pointwise", "pairwise", "hybrid", "adaptive")
 CLUSTER = torch.tensor([0, 0, 0, 0, 1, 1, 1])  # each ends with its ⊥
 IS_ITEM = torch.tensor([1, 1, 1, 0, 1, 1, 0]).bool()
 ITEMS = IS_ITEM.nonzero()[:, 0].tolist()
-seeds, chances = st.integers(0, 10**6), st.floats(0.01, 0.99)
+seeds = st.integers(0, 10**6)
+chances = st.floats(0.01, 0.99)
 
 
 def random(seed):
     return torch.from_numpy(np.random.default_rng(seed).normal(size=len(CLUSTER)))
 
 
+def log_ratios(seed, faded):
+    """Random, but for that of x_t to itself."""
+    return random(seed).masked_fill(torch.arange(len(CLUSTER)) == faded, 0)
+
+
 def in_clusters(weights):
+    """Normalised within each cluster."""
     return weights / ((CLUSTER[:, None] == CLUSTER).double() @ weights)
 
 
 def weights_of(kind, seed=0):
-    mu = fading_weights(
-        IS_ITEM, torch.tensor([3.0, 2.0]).double()[CLUSTER], FadingSettings(kind=kind, item_share=0.8)
-    )
+    cluster_items = torch.tensor([3.0, 2.0]).double()[CLUSTER]
+    mu = fading_weights(IS_ITEM, cluster_items, FadingSettings(kind=kind, item_share=0.8))
     return in_clusters(mu * random(seed + 1).exp()) if kind == "adaptive" else mu
 
 
@@ -72,7 +78,8 @@ def test_beta_is_the_rate_at_which_retention_falls(schedule):
     t = torch.linspace(0, 1, 11).double().requires_grad_()
     alpha, beta = retention(t, FadingSettings(schedule=schedule))
     torch.testing.assert_close(torch.autograd.grad(-alpha.log().sum(), t)[0], beta)
-    assert alpha[0] > 0.998 and alpha[-1] < 0.0011
+    assert alpha[0] > 0.998
+    assert alpha[-1] < 0.0011
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -80,7 +87,7 @@ def test_beta_is_the_rate_at_which_retention_falls(schedule):
 def test_closed_form_equals_the_sum_over_the_matrices(kind, seed, alpha, target):
     mu = weights_of(kind, seed)
     for faded in reachable(mu, target):
-        s = random(seed) * (torch.arange(7) != faded)
+        s = log_ratios(seed, faded)
         expected = reference.score_entropy(reference.fading_matrix(CLUSTER, mu), alpha, target, faded, s)
         torch.testing.assert_close(closed_form(mu, alpha, target, faded, s), expected)
 
@@ -90,17 +97,19 @@ def test_sampled_gradient_of_a_learned_mu_is_that_of_the_sum_over_all_faded_item
     logits = random(seed + 1).requires_grad_()
     mu = in_clusters(logits.exp())
     fading = reference.fading_matrix(CLUSTER, mu)
-    p, sampled, summed = reference.transition(fading, alpha)[:, target], 0, 0
+    p = reference.transition(fading, alpha)[:, target]
+    sampled = summed = 0
     for faded in reachable(mu, target):
-        s = random(seed + faded) * (torch.arange(7) != faded)
+        s = log_ratios(seed + faded, faded)
         sampled += p[faded].detach() * closed_form(mu, alpha, target, faded, s)
         summed += p[faded] * reference.score_entropy(fading, alpha, target, faded, s)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(x, logits, retain_graph=True)[0] for x in (sampled, summed))
-    )
+    (found,) = torch.autograd.grad(sampled, logits, retain_graph=True)
+    (wanted,) = torch.autograd.grad(summed, logits)
+    torch.testing.assert_close(found, wanted)
 
 
 def step(mu, keep, faded, s):
+    """One reverse step within the first cluster."""
     weights = grow(s[:4].exp(), mu[:4], torch.tensor([faded]), keep)
     return torch.cat([weights / weights.sum(), torch.zeros(3)])
 
@@ -108,7 +117,8 @@ def step(mu, keep, faded, s):
 @pytest.mark.parametrize("kind", KINDS)
 @given(seed=seeds, keep=chances, faded=st.integers(0, 3))
 def test_growing_equals_the_reverse_matrix(kind, seed, keep, faded):
-    mu, s = weights_of(kind, seed), 2 * random(seed) * (torch.arange(7) != faded)
+    mu = weights_of(kind, seed)
+    s = 2 * log_ratios(seed, faded)
     expected = reference.reverse_step(reference.fading_matrix(CLUSTER, mu), keep, faded, s)
     torch.testing.assert_close(step(mu, keep, faded, s), expected)
 
@@ -121,11 +131,15 @@ def consistent_ratios(p, mu, alpha, faded):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("target", ITEMS)
 def test_consistent_score_entropy_and_the_prior_add_up_to_the_negative_log_likelihood(kind, target):
-    mu, p = weights_of(kind), random(5).masked_fill(~IS_ITEM, -torch.inf).softmax(0)
+    mu = weights_of(kind)
+    p = random(5).masked_fill(~IS_ITEM, -torch.inf).softmax(0)
     logit = torch.linspace(-25, 25, 2001).double()  # α = σ(logit), so β·dt = (1 − α)·dlogit
-    alpha, total = logit.sigmoid(), 0
+    alpha = logit.sigmoid()
+    total = 0
     for faded in reachable(mu, target):
-        chance = alpha * (faded == target) + (1 - alpha) * mu[faded]
+        chance = (1 - alpha) * mu[faded]
+        if faded == target:
+            chance = chance + alpha
         loss = closed_form(mu, alpha, target, faded, consistent_ratios(p, mu, alpha, faded))
         total += torch.trapezoid(chance * loss * (1 - alpha), logit)
     prior = -p[CLUSTER[target] == CLUSTER].sum().log()
@@ -137,7 +151,7 @@ def test_the_consistent_chain_ends_in_the_distribution_that_gave_its_ratios(kind
     mu = weights_of(kind)
     p = random(5).masked_fill(~IS_ITEM | (CLUSTER == 1), -torch.inf).softmax(0)
     alphas = torch.tensor([1e-9, 0.1, 0.4, 0.8, 1.0], dtype=torch.float64)
-    marginal = mu * (CLUSTER == 0)
+    marginal = mu.masked_fill(CLUSTER == 1, 0)
     for now, then in itertools.pairwise(alphas):
         moves = [x for x in range(4) if marginal[x] > 1e-200]
         marginal = sum(
@@ -149,18 +163,17 @@ def test_the_consistent_chain_ends_in_the_distribution_that_gave_its_ratios(kind
 @pytest.mark.parametrize("draws", ["importance", "plain"])
 @pytest.mark.parametrize("schedule", ["geometric", "loglinear"])
 def test_weighted_draws_are_uniform_in_time_and_keep_the_target_with_chance_alpha(draws, schedule):
-    settings, uniform = (
-        FadingSettings(draws=draws, schedule=schedule),
-        np.random.default_rng(0).random((2, 10**6)),
-    )
+    settings = FadingSettings(draws=draws, schedule=schedule)
+    uniform = np.random.default_rng(0).random((2, 10**6))
     t, kept, weight = draw_fading(*uniform, 0, settings)
     alpha = retention(torch.arange(0.0005, 1, 0.001), settings)[0].view(10, 100).mean(1).numpy()
     for chosen, wanted in ((kept, alpha), (~kept, 1 - alpha)):
-        found = np.histogram(t, 10, (0, 1), weights=weight * chosen)[0] / 10**5
+        found = np.histogram(t[chosen], 10, (0, 1), weights=weight[chosen])[0] / 10**5
         np.testing.assert_allclose(found, wanted, rtol=0.05, atol=1e-3)
 
 
 def test_a_curriculum_starts_with_the_late_times():
-    settings, uniform = FadingSettings(curriculum=100), np.random.default_rng(0).random((2, 10**4))
+    settings = FadingSettings(curriculum=100)
+    uniform = np.random.default_rng(0).random((2, 10**4))
     earliest = [draw_fading(*uniform, step, settings)[0].min() for step in (0, 50, 100)]
     assert earliest == pytest.approx([0.7, 0.35, 0], abs=0.01)

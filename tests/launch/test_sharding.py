@@ -9,6 +9,8 @@ from distgrow.launch.worker_group import worker_group
 from distgrow.retrieval.run import Run
 from tests.launch.sharded import CASES, measure
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
@@ -17,8 +19,8 @@ def measured(tmp_path_factory):
 
     @functools.cache
     def on(workers, device="cpu"):
-        with worker_group(run, workers, device, None) as launch:
-            return launch(measure)
+        with worker_group(run, workers, device, None) as group:
+            return group(measure)
 
     return on
 
@@ -27,7 +29,8 @@ def check_same(many, one):
     assert many["loss"] == pytest.approx(one["loss"], rel=1e-3)
     for name in ("dense", "table"):
         assert many[name] == pytest.approx(one[name], rel=1e-3, abs=1e-4)
-    assert many["items"] == one["items"] and many["metrics"] == one["metrics"]
+    assert many["items"] == one["items"]
+    assert many["metrics"] == one["metrics"]
     assert many["given"] == pytest.approx(one["given"], rel=0.01, abs=1e-4)
     assert many["scores"] == pytest.approx(one["scores"], abs=0.01)
 
@@ -35,26 +38,29 @@ def check_same(many, one):
 @pytest.mark.parametrize("case", [", ".join(case) for case in CASES])
 @pytest.mark.parametrize("workers", [2, 3])
 def test_loss_gradients_top_k_and_metrics_do_not_depend_on_the_workers(measured, workers, case):
-    many, one = measured(workers)[case], measured(1)[case]
+    many = measured(workers)[case]
+    one = measured(1)[case]
     check_same(many, one)
     assert sum(many["rows"]) == one["rows"][0] > max(many["rows"])
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_workers_build_the_partition_that_one_process_builds(measured, workers):
-    many, one = measured(workers)["catalog"], measured(1)["catalog"]
-    assert (
-        many["tree"] == one["tree"] and many["start"] == pytest.approx(one["start"]) and len(one["start"]) > 5
-    )
+    many = measured(workers)["catalog"]
+    one = measured(1)["catalog"]
+    assert many["tree"] == one["tree"]
+    assert many["start"] == pytest.approx(one["start"])
+    assert len(one["start"]) > 5
 
 
 def test_traffic_for_a_target_does_not_grow_with_the_catalog_or_its_depth(measured):
     small, *larger = measured(3)["traffic"]
-    assert small > 100 and larger == pytest.approx([small] * 2, rel=0.03)
+    assert small > 100
+    assert larger == pytest.approx([small] * 2, rel=0.03)
 
 
 def test_the_cases_include_uneven_and_empty_shards(measured):
-    assert sorted(measured(3)["rank 2, consistent, gloo"]["rows"]) == [0, 7, 16]
+    assert sorted(measured(3)["rank 2, consistent, default"]["rows"]) == [0, 7, 16]
 
 
 @pytest.mark.gpu
