@@ -1,176 +1,185 @@
-"""A sweep on Ray Tune. The sweep's folder is its only memory, so a killed one is begun anew from there."""
+"""A sweep as experiments of Ray Tune, in the driver's process.
+
+Tune searches, prunes, keeps the time and retries, and it saves an experiment's state in the sweep's folder.
+A killed experiment is restored from there. That state is pickled, though, and fixes a budget, a path and a
+version of Ray. Where it does not fit, a further experiment is seeded with the trials' JSON records.
+"""
 
 import math
 import os
 import time
-from collections import deque
-from dataclasses import replace
-from types import SimpleNamespace
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
+import optuna
+import pyarrow.fs
 import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search import Searcher
+from ray.tune.search import ConcurrencyLimiter
+from ray.tune.search.optuna import OptunaSearch
 
 from distgrow.launch.job import Cluster, WorkerSpec
-from distgrow.launch.resources import last_line
-from distgrow.launch.trial import TrialActor, TrialContext
-from distgrow.messages import logger
-from distgrow.tuning.search import next_settings
-from distgrow.tuning.sweep import FAILED, FINISHED, PRUNED, REDUCTION, RUNGS, RUNNING, Sweep, Trial, winner
+from distgrow.launch.trial import TrialContext, run_trial
+from distgrow.launch.tune_hooks import Pruner, Recorder, announce
+from distgrow.storage import files
+from distgrow.storage.remote import Remote
+from distgrow.storage.uris import without_secrets
+from distgrow.tuning.search import STUDY_NAME, DefineByRun, DistinctSampler, seeded_storage, trials_to_run
+from distgrow.tuning.sweep import FIRST, OUT_OF_TIME, Sweep, Trial, running, seconds_spent
+
+_TRAIN_DRIVER_BYTES = 1 << 28
 
 
-class _Trials(Searcher):
-    """Hands out trials, those that a kill cut short first, and records what becomes of them."""
-
-    def __init__(self, order: TrialContext, budget: float, seconds: float, at_once: int) -> None:
-        super().__init__(metric="score", mode="max")
-        self._order, self._sweep, self._budget, self._at_once = order, order.sweep, budget, at_once
-        self.trials, self._live = order.sweep.trials(), dict[str, Trial]()
-        self._cut_short = deque(trial for trial in self.trials if trial.status == RUNNING)
-        self._began = time.monotonic() - max((trial.ended for trial in self.trials), default=0)
-        self._deadline = self._began + seconds
-
-    def suggest(self, trial_id: str) -> Any:
-        if len(self._live) >= self._at_once:
-            return None
-        left = self._deadline - time.monotonic()
-        if self._cut_short:
-            trial = self._cut_short.popleft()
-        elif (
-            len(self.trials) >= self._budget
-            or (left < 0 and self.trials)
-            or (settings := next_settings(self._sweep, self.trials)) is None
-        ):
-            return Searcher.FINISHED
-        else:
-            self.trials.append(trial := Trial(len(self.trials), settings))
-            self._sweep.record(trial)
-        self._live[trial_id] = trial
-        # The defaults run to their end, so that a sweep always has a model, and none worse than theirs.
-        return {
-            "order": self._order,
-            "number": trial.number,
-            "settings": trial.settings,
-            "seconds": left if trial.number else math.inf,
-        }
-
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        trial = self._live[trial_id]
-        if result["status"] == RUNNING and [result["percent"], result["score"]] not in trial.curve:
-            trial.curve.append([result["percent"], result["score"]])
-
-    def on_trial_complete(
-        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
-    ) -> None:
-        if result is None or error:
-            return  # `_Failures` has the cause
-        self.on_trial_result(trial_id, result)
-        trial = self._live[trial_id]
-        trial.settings |= dict(result.get("ranking", ()))
-        trial.seconds, trial.host = result["seconds"], result["host"]
-        trial.score = (
-            result["score"] if result["status"] == FINISHED else trial.curve[-1][1] if trial.curve else None
-        )
-        self.end(
-            trial_id, PRUNED if result["status"] == RUNNING else result["status"], result.get("error", "")
-        )
-
-    def end(self, trial_id: str, status: str, error: str) -> None:
-        trial = self._live.pop(trial_id)
-        trial.status, trial.error, trial.ended = status, error, time.monotonic() - self._began
-        self._sweep.record(trial)
-        if status in (FINISHED, FAILED):  # the others are still stopping, and then remove themselves
-            self._sweep.tidy(
-                [t if t.status in (FINISHED, FAILED) else replace(t, status=RUNNING) for t in self.trials]
-            )
-        metric = self._sweep.recorded["metric"] if status == FINISHED else "score"
-        how = (
-            error
-            if status == FAILED
-            else ""
-            if trial.score is None
-            else f"validation {metric} {trial.score:.4f}"
-        )
-        best = ", the best so far" if trial is winner(self.trials) else ""
-        logger.info(
-            "Trial %d %s after %.0f s%s%s", trial.number, status, trial.seconds, how and f": {how}", best
-        )
-
-    def get_state(self) -> dict[str, Any]:
-        return {}
-
-    def save(self, checkpoint_path: str) -> None:
-        """Tune's snapshots are never read."""
-        open(checkpoint_path, "wb").close()
-
-
-class _Failures(tune.Callback):
-    def __init__(self, trials: _Trials) -> None:
-        self._trials = trials
-
-    def __reduce__(self) -> Any:
-        return tune.Callback, ()
-
-    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        error = trial.get_pickled_error()
-        died = error is None or isinstance(
-            error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError
-        )
-        self._trials.end(
-            trial.trial_id, FAILED, "Its process died, perhaps out of memory." if died else last_line(error)
-        )
-
-
-class _Asha(ASHAScheduler):
-    def __init__(self, earlier: list[Trial]) -> None:
-        super().__init__(
-            "percent", "score", "max", max_t=101, grace_period=RUNGS[0], reduction_factor=REDUCTION
-        )
-        for trial in (trial for trial in earlier if trial.status != RUNNING):
-            stand_in: Any = SimpleNamespace(trial_id=trial.number, config={"number": trial.number})
-            self.on_trial_add(None, stand_in)  # type: ignore[arg-type]
-            for percent, score in trial.curve:
-                self.on_trial_result(None, stand_in, {"percent": percent, "score": score})
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if result["percent"] >= 85:  # little is left to save
-            return self.CONTINUE
-        decision = super().on_trial_result(tune_controller, trial, result)
-        return decision if trial.config["number"] else self.CONTINUE
-
-
-def sweep(
-    cluster: Cluster, folder: Sweep, worker_spec: WorkerSpec, at_once: int, budget: float, seconds: float
+def search(
+    cluster: Cluster, sweep: Sweep, worker_spec: WorkerSpec, at_once: int, budget: float, seconds: float
 ) -> None:
-    os.environ.update(
-        TUNE_MAX_PENDING_TRIALS_PG=str(at_once),
-        TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
-        TUNE_DISABLE_SIGINT_HANDLER="1",
+    """Run trials until the sweep has `budget` of them, or has taken `seconds`. Every trial then has ended."""
+    os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+    os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"
+    context = TrialContext(cluster, sweep, worker_spec)
+    began = time.monotonic() - seconds_spent(sweep.trials())
+
+    def spent() -> float:
+        return time.monotonic() - began
+
+    experiment = _Experiment(context, at_once, budget, seconds)
+    if spent() < seconds:
+        experiment.restore()
+    if spent() < seconds:
+        experiment.start(spent())
+
+    # Tune stops all trials when the time is up. The first goes on, so that a sweep always has a model.
+    _cut_off(sweep, spent())
+    _Experiment(context, at_once=1, budget=1, seconds=math.inf).start(spent())
+
+
+def make_searcher(sweep: Sweep, trials: list[Trial], budget: float) -> OptunaSearch:
+    """It suggests the running trials first, then new points. A grid is a queue, so it never samples."""
+    return OptunaSearch(
+        DefineByRun(sweep.space),
+        metric="score",
+        mode="max",
+        sampler=DistinctSampler(sweep, trials),
+        study_name=STUDY_NAME,
+        storage=seeded_storage(sweep, trials, budget),
     )
-    trials = _Trials(TrialContext(cluster, folder, worker_spec), budget, seconds, at_once)
-    # A trial that only drives Ray Train takes no CPU, so it can never hold one that its workers wait for.
-    needs: dict[str, float] = (
-        {"CPU": worker_spec.threads, "GPU": int(worker_spec.device == "cuda")}
-        if worker_spec.most == 1
-        else {"CPU": 0, "memory": 1 << 28}
-    )
-    tune.Tuner(
-        tune.with_resources(TrialActor, tune.PlacementGroupFactory([needs])),
-        tune_config=tune.TuneConfig(
-            search_alg=trials,
-            scheduler=_Asha(trials.trials) if folder.recorded["pruning"] else None,
-            num_samples=-1,
-            reuse_actors=True,
-            trial_dirname_creator=lambda trial: trial.trial_id,
-        ),
-        run_config=tune.RunConfig(
-            name="sweep",
-            storage_path=os.path.join(cluster.scratch, "tune"),
+
+
+def _cut_off(sweep: Sweep, spent: float) -> None:
+    trials = sweep.trials()
+    for trial in running(trials):
+        if trial.number != FIRST:
+            trial.end(OUT_OF_TIME, spent)
+            sweep.record(trial)
+            announce(sweep, trial, trials)
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    """One experiment of Ray Tune. Its budgets count the earlier experiments of the sweep too."""
+
+    context: TrialContext
+    at_once: int
+    budget: float  # trials
+    seconds: float
+
+    def restore(self) -> None:
+        """Go on with the stored experiment, if it was started for this same budget and place."""
+        try:
+            if not self._is_stored():
+                return
+            path, filesystem = self._storage()
+            tuner = tune.Tuner.restore(f"{path}/experiment", self._trainable(), storage_filesystem=filesystem)
+            tuner.fit()
+        except Exception:
+            # A kill can leave Tune's files cut short or out of date. A real fault recurs in `start`.
+            print("Ray Tune's stored experiment cannot go on. A new one follows.", flush=True)
+            traceback.print_exc()
+
+    def start(self, spent: float) -> None:
+        """Replace the stored experiment with a new one, if any trial is left to run."""
+        sweep = self.context.sweep
+        trials = sweep.trials()
+        count = trials_to_run(sweep, trials, self.budget)
+        if not count:
+            return
+        files.remove(self._stamp_file)
+        files.remove(self._home / "experiment")
+
+        limiter = ConcurrencyLimiter(make_searcher(sweep, trials, self.budget), self.at_once)
+        tune_config = tune.TuneConfig(
+            search_alg=limiter,
+            scheduler=Pruner(sweep) if sweep.recorded["pruning"] else None,
+            num_samples=int(count) if math.isfinite(count) else -1,
+            time_budget_s=self.seconds - spent if math.isfinite(self.seconds) else None,
+            # Only the end of its process stops a trial that waits for Ray Train.
+            reuse_actors=not self.context.uses_ray_train,
+            trial_dirname_creator=attrgetter("trial_id"),
+        )
+        path, filesystem = self._storage()
+        run_config = tune.RunConfig(
+            name="experiment",
+            storage_path=path,
+            storage_filesystem=filesystem,
             verbose=0,
-            callbacks=[_Failures(trials)],
+            callbacks=[Recorder(sweep, limiter, len(trials), spent)],
             failure_config=tune.FailureConfig(max_failures=1),
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-        ),
-    ).fit()
+        )
+        tuner = tune.Tuner(self._trainable(), tune_config=tune_config, run_config=run_config)
+        files.write_json(self._stamp_file, self._stamp())
+        tuner.fit()
+
+    def _trainable(self) -> Callable[[dict[str, Any]], None]:
+        worker_spec = self.context.worker_spec
+        resources: dict[str, float]
+        if self.context.uses_ray_train:
+            # It takes no CPU, so it can never hold one that its workers wait for.
+            resources = {"CPU": 0, "memory": _TRAIN_DRIVER_BYTES}
+        else:
+            resources = {"CPU": worker_spec.threads, "GPU": 1 if worker_spec.device == "cuda" else 0}
+        trainable = tune.with_parameters(run_trial, context=self.context)
+        return tune.with_resources(trainable, tune.PlacementGroupFactory([resources]))
+
+    @property
+    def _home(self) -> files.Location:
+        """The folder of Tune's state. Tune would pickle a URI's credentials, so with those none is kept."""
+        location = self.context.sweep.tune_state
+        if isinstance(location, Remote) and without_secrets(location.root) != location.root:
+            return Path(self.context.cluster.scratch, "tune")
+        return location
+
+    def _storage(self) -> tuple[str, pyarrow.fs.FileSystem | None]:
+        """`_home`, as Tune takes it."""
+        home = self._home
+        if isinstance(home, Remote):
+            return home.key, home.filesystem
+        return str(home), None
+
+    @property
+    def _stamp_file(self) -> files.Location:
+        return self._home / "experiment.json"
+
+    def _is_stored(self) -> bool:
+        if not self._stamp_file.exists():
+            return False
+        stored = files.read_json(self._stamp_file)
+        sweep = self.context.sweep
+        # Towards its end, a sweep has fewer trials left than the stored experiment may run at once.
+        stored["at_once"] = min(stored["at_once"], trials_to_run(sweep, sweep.trials(), self.budget))
+        return stored == self._stamp()
+
+    def _stamp(self) -> dict[str, Any]:
+        """All that Tune's state fixes, and that a later command may want otherwise."""
+        return {
+            "ray": ray.__version__,
+            "optuna": optuna.__version__,
+            "path": str(self.context.sweep.path),
+            "trials": str(self.budget),  # as text, since JSON has no infinity
+            "seconds": str(self.seconds),
+            "at_once": self.at_once,
+            "ray_train": self.context.uses_ray_train,
+        }

@@ -1,41 +1,31 @@
-"""From prepared data to a finished sweep: its folder, how many trials run at once, and its winner."""
+"""A sweep's command: open the folder, divide a cluster among trials, let Ray Tune search, and conclude."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-import yaml
 
-from distgrow.config import Settings, changed_settings
-from distgrow.errors import Interrupted, UserError
+from distgrow.config import Settings
+from distgrow.data.sizes import Sizes
+from distgrow.errors import Interrupted
 from distgrow.host_memory import host_bytes
 from distgrow.launch import driver_calls
 from distgrow.launch.driver_client import cluster_address, ray_driver
-from distgrow.launch.job import Workers, WorkerSpec, worker_range
+from distgrow.launch.job import Cluster, Workers, WorkerSpec, worker_range
 from distgrow.launch.training import check_room
 from distgrow.launch.worker_group import local_worker_spec
 from distgrow.messages import logger
 from distgrow.retrieval import planning
 from distgrow.retrieval.run import Run
-from distgrow.storage import files, locks
+from distgrow.storage import locks
 from distgrow.training.task import DataModule
-from distgrow.tuning.search import next_settings
-from distgrow.tuning.space import Space, default_space, grid
-from distgrow.tuning.sweep import RUNNING, Sweep, Trial, winner
+from distgrow.tuning.concluding import conclude
+from distgrow.tuning.opening import SearchOptions, open_sweep, requested_manifest
+from distgrow.tuning.search import trials_to_run
+from distgrow.tuning.sweep import Sweep, Trial, running, seconds_spent
 
 _MOST_THREADS = 8  # of a worker
 _USUAL_BYTES = 1 << 30  # of a worker whose memory is not planned
-
-
-@dataclass(frozen=True)
-class SearchOptions:
-    space: Space | None
-    method: str
-    pruning: bool
-    trials: float
-    seconds: float
+_HEADROOM = 2  # other trials may have a wider model than the first
 
 
 def run_sweep(
@@ -47,158 +37,81 @@ def run_sweep(
     workers: Workers,
     address: str | None,
 ) -> list[Trial]:
-    """`trained` is a run whose weights the first trial starts with."""
-    base, record = _described(sweep, data_module, trained, changes, search)
-    least, address = (worker_range(workers) or (1, 1))[0], cluster_address(address)
+    """Begin or resume a sweep, and spend its budget. The first trial starts from the weights of `trained`."""
+    manifest = requested_manifest(sweep, data_module, trained, changes, search)
+    asked = worker_range(workers)
+    trial_workers = asked[0] if asked else 1
+    address = cluster_address(address)
     if address is None:
-        check_room(data_module.sizes, base, local_worker_spec(least, base.train.device))
+        settings = Settings().updated(manifest["settings"])
+        check_room(data_module.sizes, settings, local_worker_spec(trial_workers, settings.train.device))
+
     with locks.locked(sweep.path):
-        _check_same(Sweep(sweep.path), record)
-        files.write_json(sweep.manifest, record)
-        sweep = Sweep(sweep.path)
-        first, trials = Run(sweep.run_folder(0), shared=sweep.shared), sweep.trials()
-        if trained and not trials:
-            for name in ("manifest", "split_file", "checkpoints", "tree_file"):
-                files.copy(getattr(trained, name), getattr(first, name))
-        data_module.store(first)
-        more = (
-            max((t.ended for t in trials), default=0) < search.seconds
-            and next_settings(sweep, trials) is not None
-        )
-        if left := sum(t.status == RUNNING for t in trials) + (
-            max(0, search.trials - len(trials)) if more else 0
-        ):
-            plan = data_module.sizes and planning.estimate(data_module.sizes, base, least)
-            _search(
-                sweep,
-                base.train.device,
-                search,
-                least,
-                address,
-                plan.memory - plan.mapped if plan else _USUAL_BYTES,
-                left,
-            )
-        return _conclude(sweep)
-
-
-def _described(
-    sweep: Sweep, data_module: DataModule, trained: Run | None, changes: dict[str, Any], search: SearchOptions
-) -> tuple[Settings, dict[str, Any]]:
-    """The first trial's settings, and the sweep's manifest, both checked."""
-    if not (sweep.manifest.exists() or files.holds_only(sweep.path, *locks.NAMES, sweep.log.name)):
-        raise UserError(f"{sweep.path} exists and is not a sweep. Choose another --out.")
-    if sweep.manifest.exists() and sweep.recorded["kind"] != data_module.kind:
-        raise UserError(f"{sweep.path} holds a {sweep.recorded['kind']}'s sweep. Choose another --out.")
-    changes = (
-        (trained.settings.flat() if trained else {}) | (search.space.fixed if search.space else {}) | changes
-    )
-    stored = trained.settings if trained else None
-    base = data_module.resolve_settings(
-        changes, Settings().updated(sweep.recorded["settings"]) if sweep.manifest.exists() else stored
-    )
-    sizes = data_module.sizes
-    items = sizes.items if sizes else None
-    space = search.space or default_space(base, items, {} if trained else changes)
-    space.check(base, items)
-    if search.method == "grid":
-        grid(space.trained)
-    if trained:
-        trained.check_same(base, data_module.fingerprint)
-        if trained.data.new is not None and space.trained:
-            raise UserError("A run that continued another can only have its ranking settings swept.")
-    record = {
-        "kind": data_module.kind,
-        "metric": "NDCG@10" if sizes else "NDCG@3",
-        "data": data_module.fingerprint,
-        "parent": data_module.parent,
-        "sizes": sizes and asdict(sizes),
-        "settings": base.flat(),
-        "space": space.varied,
-        "search": search.method,
-        "pruning": search.pruning,
-    }
-    _check_same(sweep, record)
-    return base, record
-
-
-def _search(
-    sweep: Sweep,
-    device: str,
-    search: SearchOptions,
-    workers: int,
-    address: str | None,
-    need: float,
-    left: float,
-) -> None:
-    gpus = torch.cuda.device_count() * (device != "cpu")
-    cpus = max(torch.get_num_threads(), workers, gpus)
-    with ray_driver(address, sweep.log, cpus, gpus) as driver, _resumable():
-        if address is None:
-            device, totals = (
-                "cuda" if gpus else "cpu",
-                {"CPU": cpus, "GPU": gpus, "memory": host_bytes(), "cores": cpus},
-            )
+        sweep = open_sweep(sweep.path, manifest, data_module, trained)
+        trials = sweep.trials()
+        if seconds_spent(trials) < search.seconds:
+            to_run = trials_to_run(sweep, trials, search.trials)
         else:
-            device = driver.call(driver_calls.cluster_worker_spec, (workers, workers), device).device
+            to_run = len(running(trials))
+        if to_run:
+            try:
+                _search(sweep, search, trial_workers, address, to_run)
+            except KeyboardInterrupt:
+                raise Interrupted("Stopped. The same command resumes the sweep.") from None
+        return conclude(sweep)
+
+
+def _search(sweep: Sweep, search: SearchOptions, workers: int, address: str | None, to_run: float) -> None:
+    settings = sweep.settings
+    gpus = 0 if settings.train.device == "cpu" else torch.cuda.device_count()
+    cpus = max(torch.get_num_threads(), workers, gpus)
+    with ray_driver(address, sweep.log, cpus, gpus) as driver:
+        if address is None:
+            device = "cuda" if gpus else "cpu"
+            totals = {"CPU": cpus, "GPU": gpus, "memory": host_bytes(), "cores": cpus}
+        else:
+            fitted = driver.call(driver_calls.cluster_worker_spec, (workers, workers), settings.train.device)
+            device = fitted.device
             totals = driver.call(driver_calls.cluster_totals)
-        worker_spec, at_once = _shared_out(totals, workers, device, need, left)
-        each = f"{workers} {'GPU' if device == 'cuda' else 'CPU'} worker{'s' * (workers > 1)}"
-        logger.info("Running %d trial%s at a time, each on %s.", at_once, "s" * (at_once > 1), each)
-        driver.call(_sweep_in_driver, sweep, worker_spec, at_once, search.trials, search.seconds)
-
-
-def _sweep_in_driver(*arguments: Any) -> None:
-    from distgrow.launch import ray_tune
-
-    ray_tune.sweep(*arguments)
-
-
-@contextlib.contextmanager
-def _resumable() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise Interrupted("Stopped. The same command resumes the sweep.") from None
-
-
-def _check_same(sweep: Sweep, record: dict[str, Any]) -> None:
-    if not sweep.manifest.exists():
-        return
-    then = sweep.recorded
-    changed = [name for name in ("data", "space", "search", "pruning") if then[name] != record[name]]
-    changed += ["--from"] if then.get("parent", record["parent"]) != record["parent"] else []
-    before, now = (Settings().updated(each["settings"]) for each in (then, record))
-    changed += changed_settings(before, now, "sweep")
-    if changed:
-        raise UserError(
-            f"{sweep.path} holds a sweep that differs in {', '.join(changed)}. Choose another --out."
+        worker_bytes = _worker_bytes(sweep.sizes, settings, workers)
+        worker_spec, at_once = divide_cluster(totals, workers, device, worker_bytes, to_run)
+        worker_noun = "GPU worker" if device == "cuda" else "CPU worker"
+        logger.info(
+            "Running %s at a time, each on %s.", _counted(at_once, "trial"), _counted(workers, worker_noun)
         )
+        driver.call(_search_in_driver, sweep, worker_spec, at_once, search.trials, search.seconds)
 
 
-def _shared_out(
-    totals: dict[str, Any], workers: int, device: str, need: float, trials: float
+def _search_in_driver(
+    cluster: Cluster, sweep: Sweep, worker_spec: WorkerSpec, at_once: int, budget: float, seconds: float
+) -> None:
+    from distgrow.launch import ray_tune  # the caller's process never imports Ray
+
+    ray_tune.search(cluster, sweep, worker_spec, at_once, budget, seconds)
+
+
+def _worker_bytes(sizes: Sizes | None, settings: Settings, workers: int) -> float:
+    """The memory of one worker of the first trial, without the mapped files that all trials share."""
+    if sizes is None:
+        return _USUAL_BYTES
+    plan = planning.estimate(sizes, settings, workers)
+    return plan.memory - plan.mapped
+
+
+def divide_cluster(
+    totals: dict[str, float], workers: int, device: str, worker_bytes: float, trials: float
 ) -> tuple[WorkerSpec, int]:
-    """Each trial's workers, and how many trials run at once. Side by side they use a core best."""
-    slots = min(totals["GPU" if device == "cuda" else "CPU"], totals["memory"] / (2 * need))  # wider ones too
-    at_once = int(max(1, min(trials, slots // workers)))
-    threads = int(max(1, min(_MOST_THREADS, totals["cores"], totals["CPU"] // (at_once * workers))))
-    return WorkerSpec(workers, workers, device, threads, totals["memory"] / (at_once * workers)), at_once
+    """Each trial's workers, and how many trials run at once. `totals` are as `resources.totals` gives them.
+
+    Trials side by side use cores better than threads do, so threads get only the cores that are left.
+    """
+    processors = totals["GPU"] if device == "cuda" else totals["CPU"]
+    most_workers = min(processors, totals["memory"] / (_HEADROOM * worker_bytes))
+    at_once = int(max(1, min(trials, most_workers // workers)))
+    all_workers = at_once * workers
+    threads = int(max(1, min(_MOST_THREADS, totals["cores"], totals["CPU"] // all_workers)))
+    return WorkerSpec(workers, workers, device, threads, totals["memory"] / all_workers), at_once
 
 
-def _conclude(sweep: Sweep) -> list[Trial]:
-    from distgrow.tuning.summary import write_summary
-
-    trials = sweep.trials()
-    write_summary(sweep, trials)
-    if (best := winner(trials)) is None:
-        raise UserError(f"No trial finished. The first: {trials[0].error or trials[0].status}")
-    sweep.tidy(trials)
-    mark, source = sweep.best / "trial.json", Run(sweep.run_folder(best.number), shared=sweep.shared)
-    if not (mark.exists() and files.read_json(mark)["number"] == best.number):
-        files.remove(mark)
-        Run(sweep.best).remove()
-        source.copy_to(Run(sweep.best))
-        with files.atomic(sweep.best / "settings.yaml") as draft:
-            draft.write_text(yaml.safe_dump(source.settings.flat(), sort_keys=False))
-        files.write_json(mark, {"number": best.number})
-    return trials
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

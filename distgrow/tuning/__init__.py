@@ -1,1 +1,1 @@
-"""Sweeps: their spaces, their record of trials, and their choice of what to try next."""
+"""Sweeps, apart from Ray: their spaces, their folder, Optuna's study, a trial's work, and the results."""

@@ -1,77 +1,110 @@
 """What a sweep leaves to be read: a table of its trials, and plots of its progress and of what mattered."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import optuna
 import pyarrow as pa
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from optuna.trial import TrialState
 
 from distgrow.storage import files
 from distgrow.storage.spreadsheets import CsvWriter
-from distgrow.tuning.search import quietly, study_of
+from distgrow.tuning.search import ended_trial, quietly
 from distgrow.tuning.sweep import FINISHED, Sweep, Trial, winner
+
+_LEAST_TRIALS = 4  # from which importances are told
+_BEST_SHARE = 0.3  # of the trials: importance is what sets these apart
 
 
 def write_summary(sweep: Sweep, trials: list[Trial]) -> None:
-    rows = [
-        {"trial": t.number, "status": t.status, "validation_score": t.score, "seconds": round(t.seconds, 1)}
-        | {key: t.settings.get(key) for key in sweep.space.varied}
-        | {"host": t.host, "error": t.error}
-        for t in trials
-    ]
-    table = pa.Table.from_pylist(rows)
+    table = pa.Table.from_pylist([_row(sweep, trial) for trial in trials])
     with files.atomic(sweep.path / "trials.csv") as draft, CsvWriter(draft, table.schema) as writer:
         writer.write_table(table)
-    for name, figure in (
-        ("progress", _progress(trials, sweep.recorded["metric"])),
-        ("importance", _importance(sweep, trials)),
-    ):
-        with files.atomic(sweep.path / f"{name}.png") as draft:
-            figure.savefig(draft, format="png", dpi=110)
+    _save(_progress_figure(trials, sweep.recorded["metric"]), sweep.path / "progress.png")
+    _save(_importance_figure(sweep, trials), sweep.path / "importance.png")
 
 
-def _progress(trials: list[Trial], metric: str) -> Figure:
+def _row(sweep: Sweep, trial: Trial) -> dict[str, Any]:
+    varied = {key: trial.settings.get(key) for key in sweep.space.varied}
+    return {
+        "trial": trial.number,
+        "status": trial.status,
+        "validation_score": trial.score,
+        "seconds": round(trial.seconds, 1),
+        **varied,
+        "host": trial.host,
+        "error": trial.error,
+    }
+
+
+def _save(figure: Figure, location: files.Location) -> None:
+    with files.atomic(location) as draft:
+        figure.savefig(draft, format="png", dpi=110)
+
+
+def _progress_figure(trials: list[Trial], metric: str) -> Figure:
     figure = Figure((10, 3.8), layout="constrained")
-    (by_time, curves), best = figure.subplots(1, 2), winner(trials)
-    finished = sorted((t for t in trials if t.status == FINISHED), key=lambda t: t.ended)
-    times, scores = [t.ended for t in finished], np.array([t.score for t in finished], float)
-    by_time.plot(times, scores, "o", color="tab:blue", label="finished trial")
-    by_time.step(times, np.maximum.accumulate(scores), where="post", color="tab:orange", label="best so far")
-    by_time.set(xlabel="seconds of the sweep", ylabel=f"validation {metric}", title="Whole models")
-    by_time.legend(frameon=False)
-    for trial in (t for t in trials if t.curve):
-        colour = "tab:orange" if trial is best else "tab:blue" if trial.status == FINISHED else "0.7"
-        curves.plot(
-            *zip(*trial.curve, strict=True), marker=".", color=colour, zorder=3 if trial is best else 2
-        )
-    curves.set(xlabel="percent of a trial's steps", title="Networks (orange: the winner; grey: pruned)")
+    left, right = figure.subplots(1, 2)
+    _plot_scores(left, trials, metric)
+    _plot_curves(right, trials)
     return figure
+
+
+def _plot_scores(axes: Axes, trials: list[Trial], metric: str) -> None:
+    finished = [trial for trial in trials if trial.status == FINISHED]
+    finished.sort(key=lambda trial: trial.ended)
+    times = [trial.ended for trial in finished]
+    scores = np.array([trial.score for trial in finished], float)
+    axes.plot(times, scores, "o", color="tab:blue", label="finished trial")
+    axes.step(times, np.maximum.accumulate(scores), where="post", color="tab:orange", label="best so far")
+    axes.set(xlabel="seconds of the sweep", ylabel=f"validation {metric}", title="Whole models")
+    axes.legend(frameon=False)
+
+
+def _plot_curves(axes: Axes, trials: list[Trial]) -> None:
+    best = winner(trials)
+    for trial in trials:
+        if not trial.curve:
+            continue
+        percents, scores = zip(*trial.curve, strict=True)
+        if trial is best:
+            axes.plot(percents, scores, marker=".", color="tab:orange", zorder=3)
+        else:
+            axes.plot(percents, scores, marker=".", color="tab:blue" if trial.status == FINISHED else "0.7")
+    axes.set(xlabel="percent of a trial's steps", title="Networks (orange: the winner; grey: pruned)")
 
 
 @quietly()
 def importances(sweep: Sweep, trials: list[Trial]) -> dict[str, float]:
-    """By PED-ANOVA. Trials rank by how far they came, and then by their score."""
-    scored = sorted(
-        (t for t in trials if t.curve), key=lambda t: (t.status == FINISHED or 0, len(t.curve), t.score or 0)
-    )
-    ranked = [Trial(t.number, t.settings, FINISHED, float(place)) for place, t in enumerate(scored)]
-    study = study_of(sweep.space.trained, ranked)
-    if len(study.trials) < 4:
+    """Each setting's share of the importance, by PED-ANOVA, the largest first.
+
+    Early and late scores cannot be compared, so trials rank by how far they came, and then by their score.
+    """
+    space = sweep.space
+    ranked = [trial for trial in trials if trial.curve and space.contains(trial.settings)]
+    if len(ranked) < _LEAST_TRIALS:
         return {}
+    ranked.sort(key=lambda trial: (trial.status == FINISHED, len(trial.curve), trial.score or 0))
+    study = optuna.create_study(direction="maximize")
+    for place, trial in enumerate(ranked):
+        study.add_trial(ended_trial(space, space.point_of(trial.settings), TrialState.COMPLETE, float(place)))
     with warnings.catch_warnings(action="ignore"):
-        judge = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
-        return optuna.importance.get_param_importances(study, evaluator=judge)
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_BEST_SHARE)
+        return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
-def _importance(sweep: Sweep, trials: list[Trial]) -> Figure:
-    shares, figure = importances(sweep, trials), Figure((6.5, 3.8), layout="constrained")
+def _importance_figure(sweep: Sweep, trials: list[Trial]) -> Figure:
+    shares = importances(sweep, trials)
+    figure = Figure((6.5, 3.8), layout="constrained")
     axes = figure.subplots()
-    axes.barh(list(shares)[::-1], list(shares.values())[::-1], color="tab:blue")
-    title = (
-        f"What set the best of {len(trials)} trials apart"
-        if shares
-        else "Too few trials to tell what mattered"
-    )
+    names = list(reversed(shares))  # bars are drawn from the bottom up
+    axes.barh(names, [shares[name] for name in names], color="tab:blue")
+    if shares:
+        title = f"What set the best of {len(trials)} trials apart"
+    else:
+        title = "Too few trials to tell what mattered"
     axes.set(xlabel="share of the importance", title=title)
     return figure

@@ -1,41 +1,62 @@
-"""What a trial's workers do beyond training: choose among the settings that only affect ranking."""
+"""What each worker of a trial runs: training, and a choice among the settings that only affect ranking."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from distgrow.distributed.communicator import Communicator
+from distgrow.errors import WorkerError
+from distgrow.model.heads.ratio import RatioHead
 from distgrow.retrieval.loading import load_network
 from distgrow.retrieval.run import Run
 from distgrow.retrieval.task import RetrievalValidator
 from distgrow.retrieval.tasks import task_of
 from distgrow.training import loop
 from distgrow.training.context import WorkerContext
+from distgrow.tuning.space import Point
 from distgrow.tuning.sweep import RUNGS
 
 
+@dataclass(frozen=True)
+class TrialResult:
+    """What a finished trial found."""
+
+    score: float  # of the whole model, on validation
+    ranking: Point  # the ranking settings that it chose
+
+
 def train(
-    run: Run, comm: Communicator, context: WorkerContext, rankings: list[dict[str, Any]], pruning: bool
-) -> dict[str, Any]:
-    """The state reached; once finished, with the whole model's `score` and the chosen `ranking`."""
-    found: dict[str, Any] = {"ranking": {}}
-    choosing = rankings and run.settings.model.head == "ratio"
+    run: Run, comm: Communicator, context: WorkerContext, rankings: list[Point], pruning: bool
+) -> TrialResult:
     task = task_of(run)
-    trained = (lambda: found.update(_choose(run, comm, rankings))) if choosing else None
-    state = loop.train(run, comm, task, context, trained, RUNGS if pruning else ())
-    if state["finished"]:
-        best = state["best"] | ({"ndcg@10": found["score"]} if choosing else {})
-        found["score"] = comm.run_on_rank0(lambda: task.score(best))
-    return state | found
+    ranking: Point = {}
+    ranked_metrics: dict[str, float] = {}  # on validation, with that ranking
+
+    def choose_ranking() -> None:
+        nonlocal ranking, ranked_metrics
+        if rankings and run.settings.model.head == "ratio":
+            ranking, ranked_metrics = _best_ranking(run, comm, rankings, task.watched)
+            run.settings = run.settings.updated(ranking)
+            comm.run_on_rank0(partial(run.record, run.settings, run.fingerprint, run.kind))
+
+    # The choice comes before the rescorer is fitted, since that depends on the network's lists.
+    state = loop.train(run, comm, task, context, choose_ranking, RUNGS if pruning else ())
+    if not state["finished"]:
+        raise WorkerError("A worker was told to end.")
+    score = comm.run_on_rank0(partial(task.score, state["best"] | ranked_metrics))
+    return TrialResult(score, ranking)
 
 
-def _choose(run: Run, comm: Communicator, rankings: list[dict[str, Any]]) -> dict[str, Any]:
-    network, scores = load_network(run, comm)[0], []
-    validation = RetrievalValidator(run, network)
-    assert network.ratio is not None
+def _best_ranking(
+    run: Run, comm: Communicator, rankings: list[Point], watched: str
+) -> tuple[Point, dict[str, float]]:
+    """The ranking settings under which the trained network validates best, and its metrics with them."""
+    network = load_network(run, comm)[0]
+    validate = RetrievalValidator(run, network)
+    assert isinstance(network.head, RatioHead)
+    metrics = []
     for ranking in rankings:
-        network.ratio.settings = run.settings.updated(ranking).fading
-        scores.append(validation()["ndcg@10"])
-    best = rankings[comm.run_on_rank0(lambda: scores.index(max(scores)))]
-    run.settings = run.settings.updated(best)
-    comm.run_on_rank0(partial(run.record, run.settings, run.fingerprint, run.kind))
-    return {"ranking": best, "score": max(scores)}
+        network.head.settings = run.settings.updated(ranking).fading
+        metrics.append(validate())
+    scores = [each[watched] for each in metrics]
+    best = comm.run_on_rank0(lambda: scores.index(max(scores)))
+    return rankings[best], metrics[best]
