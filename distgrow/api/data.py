@@ -10,8 +10,8 @@ from distgrow.api import outputs
 from distgrow.caller_state import entry_point
 from distgrow.config import requested
 from distgrow.data import account, prepared, preparing, sources
+from distgrow.data.executor import Executor
 from distgrow.data.prepared import Prepared
-from distgrow.data.preparing import Executor
 from distgrow.data.request import ReadRequest
 from distgrow.data.sizes import Sizes
 from distgrow.errors import UserError

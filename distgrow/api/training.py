@@ -7,7 +7,7 @@ from distgrow.api import outputs
 from distgrow.api.data import output_folder, read_log
 from distgrow.api.loading import load_recommender, open_run
 from distgrow.caller_state import entry_point
-from distgrow.data.preparing import Executor
+from distgrow.data.executor import Executor
 from distgrow.data.request import ReadRequest
 from distgrow.data.updating import updated
 from distgrow.errors import UserError
