@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import distgrow
-from distgrow.data.synthetic import AISLE
+from distgrow.data.synthetic import AISLE, shop_log
 from distgrow.retrieval import representations
 
 
@@ -74,3 +74,11 @@ def test_the_functions_that_write_files_write_the_models_tables(model, trained, 
     assert pq.read_table(out) == model.similar([7], 2)
     assert distgrow.export(trained, items=out) == {"items": 300}
     assert pq.read_table(out).to_pydict() == model.item_vectors().to_pydict()
+
+
+@pytest.mark.slow
+def test_a_model_that_is_sharded_over_workers_gives_the_same_lists(model, trained, tmp_path):
+    request = {"history": shop_log(users=20, items=300), "exclude": [1, 2], "k": 5}
+    assert distgrow.recommend(trained, tmp_path / "top.parquet", workers=2, **request) == 100
+    sharded = pd.read_parquet(tmp_path / "top.parquet")
+    pd.testing.assert_frame_equal(sharded, model.recommend(**request).to_pandas(), atol=1e-4)
