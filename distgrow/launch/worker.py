@@ -9,7 +9,6 @@ import socket
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -31,7 +30,7 @@ if TYPE_CHECKING:  # torch is imported where it is used, since a sweep's driver 
 
 _ROLL_CALL_SECONDS = 5
 # torch raises a plain RuntimeError when a collective loses a peer, so only the text tells.
-_SIGNS_OF_A_LOST_PEER = ("timed out", "timeout", "connection", "is gone")
+_SIGNS_OF_A_LOST_PEER = ("timed out", "timeout", "connection")
 
 
 class _Sigterm:
@@ -147,22 +146,19 @@ def _join(cluster: Cluster, job: Job, attempt: Attempt) -> "Communicator":
     from distgrow.distributed.communicator import Communicator
 
     is_cuda = job.worker_spec.device == "cuda"
+    if cluster.is_private:
+        rank = ray.train.get_context().get_world_rank()
+        world_size = len(attempt.workers)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))  # DeepSpeed reads them
+        dist.init_process_group(
+            "nccl" if is_cuda else "gloo",
+            store=dist.FileStore(os.path.join(cluster.scratch, f"store-{attempt.id}"), world_size),
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=job.timeout),
+        )
     device = get_device() if is_cuda else torch.device("cpu")
-    if not cluster.is_private:
-        return Communicator.joined(device, None, job.timeout)
-    rank = ray.train.get_context().get_world_rank()
-    world_size = len(attempt.workers)
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))  # DeepSpeed reads them
-    folder = Path(cluster.scratch, attempt.id)
-    folder.mkdir(exist_ok=True)
-    dist.init_process_group(
-        "nccl" if is_cuda else "gloo",
-        store=dist.FileStore(str(folder / "store"), world_size),
-        rank=rank,
-        world_size=world_size,
-        timeout=timedelta(seconds=job.timeout),
-    )
-    return Communicator.joined(device, folder, job.timeout)
+    return Communicator.joined(device, None, job.timeout)
 
 
 def _is_lost_peer(error: Exception) -> bool:

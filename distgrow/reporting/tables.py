@@ -35,7 +35,7 @@ def print_report(report: Mapping[str, Any]) -> None:
         f"Test: {report['events']:,} held-out events of {report['users']:,} users ({report['split']} split), "
         f"ranked among all {report['items']:,} items, seen items {seen}. ± is a 95% interval."
     )
-    columns = {report.get("model", "distgrow"): report}
+    columns = {report["model"]: report}
     if report["memory"]:
         columns["network alone"] = report["network"]
     columns |= report["baselines"]

@@ -7,9 +7,9 @@ from distgrow.config import Settings
 from distgrow.data.sizes import Sizes
 from distgrow.distributed.communicator import Communicator
 from distgrow.storage.run_folder import RunFolder
+from distgrow.training.step import TrainableModel, TrainingBatch
 
-Network = TypeVar("Network")
-Batch = TypeVar("Batch", covariant=True)
+Network = TypeVar("Network", bound=TrainableModel)
 
 
 class DataModule(Protocol):
@@ -36,13 +36,13 @@ class DataModule(Protocol):
         """Free the data's memory, and do what this process can while the workers start."""
 
 
-class BatchSource(Protocol[Batch]):
+class BatchSource(Protocol):
     """The training data, as a function from a step to a batch. So a resumed run needs only the step."""
 
     @property
     def steps_per_epoch(self) -> int: ...
 
-    def batch(self, step: int, rank: int, world_size: int, /) -> Batch:
+    def batch(self, step: int, rank: int, world_size: int, /) -> TrainingBatch:
         """One worker's part of a step's batch."""
 
 

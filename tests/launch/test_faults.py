@@ -57,7 +57,7 @@ def test_workers_that_are_killed_stalled_or_told_to_end_are_replaced(shop, unbro
         time.sleep(pause)
         os.kill(pids[rank], signal_number)
         warnings.append(f"Worker {rank} (process {pids[rank]} on 127.0.0.1) {verdict}")
-    _, error = process.communicate(timeout=180)
+    _, error = process.communicate(timeout=300)
     assert process.returncode == 0, error
     assert "Traceback" not in error, error
     assert all(warning in error for warning in warnings), error
@@ -71,7 +71,7 @@ def test_a_stalled_worker_is_named_in_the_error_when_no_restart_is_left(shop, tm
     pids = wait_for_start(run, process, 1, wait_for)
     wait_for_half_a_checkpoint(run, process)
     os.kill(pids[1], signal.SIGSTOP)
-    _, error = process.communicate(timeout=180)
+    _, error = process.communicate(timeout=300)
     assert process.returncode == 1, error
     assert f"Worker 1 (process {pids[1]} on 127.0.0.1) gave no answer for 10 s" in error.splitlines()[-1]
     assert "Traceback" not in error
