@@ -62,8 +62,6 @@ class Blocks:
         size = np.minimum(max_rows, repeated.size - rows_before)
         return replace(repeated, start=repeated.start + rows_before, size=size), part_number
 
-    slabs = split_rows
-
     def covering(self, rows: np.ndarray) -> Blocks:
         """These blocks, and one without queries for each of the sorted, distinct `rows` that lies in none."""
         # A row before the first block gets the index −1, and so the appended stop.
@@ -113,8 +111,6 @@ class Tile:
     def upload(self, array: np.ndarray) -> Tensor:
         """An array as a tensor on the tile's device."""
         return upload(array, self.device)
-
-    up = upload
 
     def take(self, values: Tensor) -> Tensor:
         """Gather the tile's rows: [shard's rows, ...] → [blocks, rows, ...]. The result may be a view."""

@@ -271,7 +271,7 @@ def _search_thread(
     entry_bounds = np.empty(capacity, np.float32)
     entry_count = np.int64(0)
 
-    # First pass: walk down the tree for each user, always into the group with the highest bound.
+    # First pass: go down the tree for each user, always into the group with the highest bound.
     for user in range(thread, users, threads):
         user_scores = best_scores[user]
         seen_range[user, 0] = _search_sorted(seen, user << 32)

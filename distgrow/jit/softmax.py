@@ -20,9 +20,7 @@ from distgrow.jit.simd import (
     store,
     zero_vector,
 )
-from distgrow.jit.top_list import insert  # noqa: F401
 
-Array = np.ndarray
 NO_ROW = -1  # for `skip` and `prefetch_start`
 _LOG2_E = 1.4426950408889634
 _MIN_EXPONENT = -80.0  # keeps powers of two far from the subnormal numbers

@@ -118,7 +118,3 @@ def extend_tree(
         at_level = tree.level == level
         count[parent[at_level]] = group_events[at_level]
     return replace(tree, start=start, parent=parent, item=item, count=count), old_row
-
-
-placed = assign_new_items
-grown = extend_tree

@@ -41,12 +41,6 @@ class SparseGrad:
     lookup_positions: np.ndarray  # [look-ups] where in `grad_lookups` each one's gradient is
     grad_lookups: Tensor  # [look-ups, dim]
 
-    request = property(lambda self: self.inputs)
-    scale = property(lambda self: self.grad_lse)
-    looked_up = property(lambda self: self.lookup_rows)
-    places = property(lambda self: self.lookup_positions)
-    direct = property(lambda self: self.grad_lookups)
-
 
 @dataclass(frozen=True)
 class AdagradArgs:

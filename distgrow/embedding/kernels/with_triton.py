@@ -198,10 +198,6 @@ def update_unscored(shard: Shard, rows: Tensor, slots: Tensor, grad_lookups: Ten
     )
 
 
-rule_of = pack_adagrad
-update_rest = update_unscored
-
-
 def log_softmaxes(
     shard: Shard, queries: Tensor, query_ids: Tensor, starts: Tensor, offsets: Tensor, bounds: Tensor
 ) -> Tensor:

@@ -8,4 +8,3 @@ from distgrow.model.fused.norm import add_norm
 from distgrow.model.fused.paths import path_logits, path_sums
 
 __all__ = ["add_norm", "attend", "attention_mask", "path_logits", "path_sums"]
-visibility = attention_mask
