@@ -63,7 +63,8 @@ def test_a_given_split_predicts_each_users_last_event_of_each_file():
     def log(*events):
         return pa.table(dict(zip(["user", "item"], zip(*events, strict=True), strict=True)))
 
-    data = prepare(ReadRequest(log((1, 0), (1, 1)), log((1, 2), (2, 3), (2, 4)), log((1, 5))))
+    request = ReadRequest(log((1, 0), (1, 1)), valid=log((1, 2), (2, 3), (2, 4)), test=log((1, 5)))
+    data = prepare(request)
     split = split_of("given", data)
     assert split.training(data).events().tolist() == [0, 1]
     valid, valid_targets = cases(data, split.valid)
