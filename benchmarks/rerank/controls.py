@@ -11,7 +11,7 @@ from torch import Tensor
 from distgrow.data.arrays import owners
 from distgrow.rerank.batches import ListBatch
 from distgrow.rerank.encoder import Encoded
-from distgrow.rerank.layers import HIDDEN, PositionEmbedding
+from distgrow.rerank.layers import MASKED_LOGIT, PositionEmbedding
 from distgrow.rerank.lists import Lists
 from distgrow.rerank.model import DCDRModel
 
@@ -21,7 +21,7 @@ _ARRANGEMENTS = 2048  # scored at a time, which keeps the activations in cache
 
 def sort_by_own_logit(network: DCDRModel, lists: Encoded) -> Tensor:
     """[lists, candidates] a sort by the part of the evaluator that does not see the order."""
-    logits = network.evaluator.alone(lists.x)[..., 0].masked_fill(~lists.layout.is_candidate, HIDDEN)
+    logits = network.evaluator.alone(lists.x)[..., 0].masked_fill(~lists.layout.is_candidate, MASKED_LOGIT)
     return logits.argsort(dim=1, descending=True, stable=True)
 
 
@@ -51,7 +51,7 @@ class Prm(DCDRModel):
             attentions[0] = _PositionalAttention(attentions[0], self.settings.rerank.length, self.table.dim)
 
     def loss(self, logits: Tensor, positive: Tensor, shown: Tensor) -> Tensor:
-        return -(logits.masked_fill(~shown, HIDDEN).log_softmax(1) * positive).sum()
+        return -(logits.masked_fill(~shown, MASKED_LOGIT).log_softmax(1) * positive).sum()
 
     def list_loss(self, lists: Encoded, batch: ListBatch) -> Tensor:
         logits = lists.layout.visible(self.evaluator.alone(lists.x)[..., 0])

@@ -20,7 +20,7 @@ from distgrow.embedding.sharded import ShardedEmbedding
 from distgrow.jit.constants import MASKED
 
 _MAX_SCORED_ROWS = 1 << 28  # at a time
-_BOUNDS = 1 << 25  # the most that are held at a time, for all users together
+_MAX_BOUNDS = 1 << 25  # the most that are held at a time, for all users together
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class BatchedTopK(ABC):
         max_users = None
         if table.tree.clusters > 1:
             first_group, end_group = np.searchsorted(table.tree.start, [table.row_start, table.row_end])
-            max_users = max(1, _BOUNDS // int(end_group - first_group + 1))
+            max_users = max(1, _MAX_BOUNDS // int(end_group - first_group + 1))
         for chunk in chunk_slices(len(users.top), max_users):
             yield chunk, users[np.arange(chunk.start, chunk.stop)]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from distgrow.config import Settings
 from distgrow.rerank.encoder import Encoded
-from distgrow.rerank.layers import HIDDEN, Attention, NeighbourMixer, perceptron
+from distgrow.rerank.layers import MASKED_LOGIT, Attention, NeighbourMixer, perceptron
 
 
 class Denoiser(nn.Module):
@@ -52,5 +52,5 @@ def divergence(target: Tensor, logits: Tensor) -> Tensor:
 
     Both are [lists, choices, options].
     """
-    log_probabilities = logits.clamp_min(HIDDEN).log_softmax(2)
+    log_probabilities = logits.clamp_min(MASKED_LOGIT).log_softmax(2)
     return F.kl_div(log_probabilities, target, reduction="none").sum((1, 2))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from distgrow.rerank.layout import Layout
 
-HIDDEN = -1e9  # a logit that no softmax picks
+MASKED_LOGIT = -1e9  # a logit that no softmax picks
 
 
 def normed(x: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Attention(nn.Module):
         """x [..., n, dim] attends to `context` [..., m, dim], where `is_real` [..., m]."""
         query = self._split_heads(self.query(x))
         key, value = map(self._split_heads, self.pair(context).chunk(2, -1))
-        mask = torch.where(is_real[..., None, :, None], 0.0, HIDDEN)
+        mask = torch.where(is_real[..., None, :, None], 0.0, MASKED_LOGIT)
         # [..., heads, m, n], with keys first, since a softmax over a short last axis is slow on CPUs.
         logits = key @ query.mT * query.shape[-1] ** -0.5 + mask
         attended = logits.softmax(-2).mT @ value

@@ -32,7 +32,8 @@ AnyRun = TypeVar("AnyRun", bound=RunFolder)
 class Sharded(Protocol):
     """A model with dense weights, and rows of which each worker holds a shard."""
 
-    table: ShardedEmbedding
+    @property
+    def table(self) -> ShardedEmbedding: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 

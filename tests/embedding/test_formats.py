@@ -55,7 +55,7 @@ def test_a_bf16_table_ranks_as_its_numbers_do_in_fp32_however_few_users_go_at_a_
     whole = tiny.network("nested", tiny.HEADS[head] | {"train.kernels": "torch"})
     whole.table.shard.weight.copy_(half.table.shard.weight)
     found = TopK(half).rank(tiny.histories(), 5, True)
-    monkeypatch.setattr(topk_batched, "_BOUNDS", 20)
+    monkeypatch.setattr(topk_batched, "_MAX_BOUNDS", 20)
     torch.testing.assert_close(found, TopK(whole).rank(tiny.histories(), 5, True), atol=1e-3, rtol=0)
 
 
