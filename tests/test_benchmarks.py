@@ -87,6 +87,7 @@ def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
     assert sooner(result((5, 0.29)), peer) == 0
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained):
     assert set(gpu.targets_per_second(2000, Communicator(), ("torch",))) == {"dense", "torch"}
     race = gpu.race(Run(trained), Communicator(), [{"negatives": 64, "batch": 500}])

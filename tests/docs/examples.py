@@ -65,4 +65,6 @@ def shortened(line):
         line += f" {BRIEF}"
     if re.search(r"--config \S*jobs/|distgrow tune ", line):
         line += " --set=train.kernels=torch"  # these try other widths, and Numba would compile for each
+    if re.search(r"--config \S*jobs/", line):
+        line += " --set=train.batch=1024"
     return line

@@ -64,7 +64,7 @@ def test_no_other_page_has_such_commands():
 def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
     shorter = {
         "benchmarks.scaling": " --items=3000 --batch=500 --steps=2",
-        " train ": " --set=model.dim=64 --set=model.heads=1 --set=train.batch=1024",
+        " train ": " --set=model.dim=64 --set=model.heads=1",
         " tune ": " --set=model.memory=false",
     }
     script = []

@@ -20,7 +20,6 @@ from tests.rerank.test_commands import logged
 ENVIRONMENT = ONE_THREAD | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 READY = "curl --silent --fail --retry 100 --retry-delay 1 --retry-connrefused http://127.0.0.1:8000/health"
 STARTS_PROCESSES = re.compile(r"distgrow[ .](rerank )?(tune|serve)|train.*workers[ =][2-9]")
-LONG_PAGES = ("paper",)  # they start neither Ray nor a server, and still take long
 
 
 @pytest.fixture
@@ -88,7 +87,7 @@ def local(page):
 
 
 def case(page):
-    is_slow = page.stem in LONG_PAGES or any(STARTS_PROCESSES.search(text) for _, text in local(page))
+    is_slow = any(STARTS_PROCESSES.search(text) for _, text in local(page))
     return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] if is_slow else [])
 
 
