@@ -24,37 +24,28 @@ from ray.tune.search.optuna import OptunaSearch
 
 from distgrow.launch.job import Cluster, WorkerSpec
 from distgrow.launch.trial import TrialContext, run_trial
-from distgrow.launch.tune_hooks import Pruner, Recorder, announce
+from distgrow.launch.tune_hooks import Pruner, Recorder
 from distgrow.storage import files
 from distgrow.storage.remote import Remote
 from distgrow.storage.uris import without_secrets
 from distgrow.tuning.search import STUDY_NAME, DefineByRun, DistinctSampler, seeded_storage, trials_to_run
-from distgrow.tuning.sweep import FIRST, OUT_OF_TIME, Sweep, Trial, running, seconds_spent
+from distgrow.tuning.sweep import Budget, Sweep, Trial
 
 _TRAIN_DRIVER_BYTES = 1 << 28
 
 
-def search(
-    cluster: Cluster, sweep: Sweep, worker_spec: WorkerSpec, at_once: int, budget: float, seconds: float
-) -> None:
-    """Run trials until the sweep has `budget` of them, or has taken `seconds`. Every trial then has ended."""
+def search(cluster: Cluster, sweep: Sweep, worker_spec: WorkerSpec, at_once: int, budget: Budget) -> None:
+    """Run trials until the budget is spent. Those that the end of the time stops stay recorded as running."""
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"
-    context = TrialContext(cluster, sweep, worker_spec)
-    began = time.monotonic() - seconds_spent(sweep.trials())
-
-    def spent() -> float:
-        return time.monotonic() - began
-
-    experiment = _Experiment(context, at_once, budget, seconds)
-    if spent() < seconds:
-        experiment.restore()
-    if spent() < seconds:
-        experiment.start(spent())
-
-    # Tune stops all trials when the time is up. The first goes on, so that a sweep always has a model.
-    _cut_off(sweep, spent())
-    _Experiment(context, at_once=1, budget=1, seconds=math.inf).start(spent())
+    began = time.monotonic() - budget.spent
+    experiment = _Experiment(
+        TrialContext(cluster, sweep, worker_spec), at_once, budget.trials, budget.seconds
+    )
+    experiment.restore()
+    spent = time.monotonic() - began
+    if spent < budget.seconds:
+        experiment.start(spent)
 
 
 def make_searcher(sweep: Sweep, trials: list[Trial], budget: float) -> OptunaSearch:
@@ -67,15 +58,6 @@ def make_searcher(sweep: Sweep, trials: list[Trial], budget: float) -> OptunaSea
         study_name=STUDY_NAME,
         storage=seeded_storage(sweep, trials, budget),
     )
-
-
-def _cut_off(sweep: Sweep, spent: float) -> None:
-    trials = sweep.trials()
-    for trial in running(trials):
-        if trial.number != FIRST:
-            trial.end(OUT_OF_TIME, spent)
-            sweep.record(trial)
-            announce(sweep, trial, trials)
 
 
 @dataclass(frozen=True)
@@ -113,11 +95,10 @@ class _Experiment:
         limiter = ConcurrencyLimiter(make_searcher(sweep, trials, self.budget), self.at_once)
         tune_config = tune.TuneConfig(
             search_alg=limiter,
-            scheduler=Pruner(sweep) if sweep.recorded["pruning"] else None,
+            scheduler=Pruner(sweep, self.context.uses_ray_train) if sweep.recorded["pruning"] else None,
             num_samples=int(count) if math.isfinite(count) else -1,
             time_budget_s=self.seconds - spent if math.isfinite(self.seconds) else None,
-            # Only the end of its process stops a trial that waits for Ray Train.
-            reuse_actors=not self.context.uses_ray_train,
+            reuse_actors=True,
             trial_dirname_creator=attrgetter("trial_id"),
         )
         path, filesystem = self._storage()

@@ -1,5 +1,6 @@
 """A sweep's command: open the folder, divide a cluster among trials, let Ray Tune search, and conclude."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from distgrow.storage import locks
 from distgrow.training.task import DataModule
 from distgrow.tuning.concluding import conclude
 from distgrow.tuning.opening import SearchOptions, open_sweep, requested_manifest
+from distgrow.tuning.progress import cut_off
 from distgrow.tuning.search import trials_to_run
-from distgrow.tuning.sweep import Sweep, Trial, running, seconds_spent
+from distgrow.tuning.sweep import Budget, Sweep, Trial, seconds_spent
 
 _MOST_THREADS = 8  # of a worker
 _USUAL_BYTES = 1 << 30  # of a worker whose memory is not planned
@@ -48,24 +50,35 @@ def run_sweep(
 
     with locks.locked(sweep.path):
         sweep = open_sweep(sweep.path, manifest, data_module, trained)
-        trials = sweep.trials()
-        if seconds_spent(trials) < search.seconds:
-            to_run = trials_to_run(sweep, trials, search.trials)
-        else:
-            to_run = len(running(trials))
-        if to_run:
-            try:
-                _search(sweep, search, trial_workers, address, to_run)
-            except KeyboardInterrupt:
-                raise Interrupted("Stopped. The same command resumes the sweep.") from None
+        try:
+            _spend(sweep, search, trial_workers, address)
+        except KeyboardInterrupt:
+            raise Interrupted("Stopped. The same command resumes the sweep.") from None
         return conclude(sweep)
 
 
-def _search(sweep: Sweep, search: SearchOptions, workers: int, address: str | None, to_run: float) -> None:
+def _spend(sweep: Sweep, search: SearchOptions, workers: int, address: str | None) -> None:
+    """Search within the budget. Every trial then has ended."""
+    spent = seconds_spent(sweep.trials())
+    if spent < search.seconds:
+        _search(sweep, Budget(search.trials, search.seconds, spent), workers, address)
+    if math.isfinite(search.seconds):
+        # Tune stops all trials when the time is up. The first goes on, so that a sweep always has a model.
+        spent = max(spent, search.seconds)
+        cut_off(sweep, spent)
+        _search(sweep, Budget(trials=1, seconds=math.inf, spent=spent), workers, address)
+
+
+def _search(sweep: Sweep, budget: Budget, workers: int, address: str | None) -> None:
+    """Start Ray if any trial is left to run. The end of its driver frees all that stopped trials held."""
+    to_run = trials_to_run(sweep, sweep.trials(), budget.trials)
+    if not to_run:
+        return
     settings = sweep.settings
     gpus = 0 if settings.train.device == "cpu" else torch.cuda.device_count()
     cpus = max(torch.get_num_threads(), workers, gpus)
     with ray_driver(address, sweep.log, cpus, gpus) as driver:
+        totals: dict[str, float]
         if address is None:
             device = "cuda" if gpus else "cpu"
             totals = {"CPU": cpus, "GPU": gpus, "memory": host_bytes(), "cores": cpus}
@@ -79,15 +92,15 @@ def _search(sweep: Sweep, search: SearchOptions, workers: int, address: str | No
         logger.info(
             "Running %s at a time, each on %s.", _counted(at_once, "trial"), _counted(workers, worker_noun)
         )
-        driver.call(_search_in_driver, sweep, worker_spec, at_once, search.trials, search.seconds)
+        driver.call(_search_in_driver, sweep, worker_spec, at_once, budget)
 
 
 def _search_in_driver(
-    cluster: Cluster, sweep: Sweep, worker_spec: WorkerSpec, at_once: int, budget: float, seconds: float
+    cluster: Cluster, sweep: Sweep, worker_spec: WorkerSpec, at_once: int, budget: Budget
 ) -> None:
     from distgrow.launch import ray_tune  # the caller's process never imports Ray
 
-    ray_tune.search(cluster, sweep, worker_spec, at_once, budget, seconds)
+    ray_tune.search(cluster, sweep, worker_spec, at_once, budget)
 
 
 def _worker_bytes(sizes: Sizes | None, settings: Settings, workers: int) -> float:

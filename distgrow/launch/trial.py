@@ -15,7 +15,7 @@ from distgrow.launch.job import Cluster, WorkerSpec
 from distgrow.launch.worker import take_threads
 from distgrow.messages import logger
 from distgrow.tuning.space import Point
-from distgrow.tuning.sweep import FAILED, FINISHED, RUNNING, Sweep
+from distgrow.tuning.sweep import FAILED, RUNNING, Sweep
 
 
 @dataclass(frozen=True)
@@ -39,32 +39,30 @@ def run_trial(config: dict[str, Any], context: TrialContext) -> None:
     # Tune reuses this process once a pruned trial has let go of its model, and would wait only 2 s for that.
     os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "600"
     record = context.sweep.trial(config["number"])
-    if record is not None and record.status != RUNNING:  # it ended after Tune last saved its state
-        _report_end(record.status, record.objective)
-        return
+    if record is None or record.status == RUNNING:
+        tune.report(_train(config, context))
+    else:  # it ended after Tune last saved its state
+        tune.report(_last_report(record.status, record.objective))
 
+
+def _train(config: dict[str, Any], context: TrialContext) -> dict[str, Any]:
+    """Returns the last report. It raises only a failure that a second try might not have."""
     logger.setLevel("WARNING")
     take_threads(context.cluster, 1 if context.uses_ray_train else context.worker_spec.threads)
     from distgrow.launch.trial_training import train_trial  # its libraries read the thread limits at import
 
+    point = context.sweep.space.point_of(config)
+    cluster = context.cluster if context.uses_ray_train else None
     try:
-        result = train_trial(
-            context.sweep,
-            config["number"],
-            context.sweep.space.point_of(config),
-            context.worker_spec,
-            context.cluster if context.uses_ray_train else None,
-        )
+        result = train_trial(context.sweep, config["number"], point, context.worker_spec, cluster)
     except Exception as error:
-        would_recur = isinstance(error, UserError | MemoryError) or "out of memory" in str(error)
-        if not would_recur:  # Tune tries it once more
-            raise WorkerError(f"{type(error).__name__}: {error}") from error
-        cause = str(error) or "Out of memory."
-    else:
-        _report_end(FINISHED, result.score, result.ranking)
-        return
-    _report_end(FAILED, None, error=cause)
+        if isinstance(error, UserError | MemoryError) or "out of memory" in str(error):
+            return _last_report(FAILED, None, error=str(error) or "Out of memory.")
+        raise WorkerError(f"{type(error).__name__}: {error}") from error
+    return _last_report(result.status, result.score, result.ranking)
 
 
-def _report_end(status: str, score: float | None, ranking: Point | None = None, error: str = "") -> None:
-    tune.report({"done": True, "status": status, "score": score, "ranking": ranking or {}, "error": error})
+def _last_report(
+    status: str, score: float | None, ranking: Point | None = None, error: str = ""
+) -> dict[str, Any]:
+    return {"done": True, "status": status, "score": score, "ranking": ranking or {}, "error": error}

@@ -10,6 +10,7 @@ from ray import tune
 from ray.tune.integration.ray_train import TuneReportCallback
 
 from distgrow.data.sizes import Sizes
+from distgrow.errors import WorkerError
 from distgrow.launch import ray_train
 from distgrow.launch.job import Cluster, WorkerSpec
 from distgrow.launch.training import check_room
@@ -20,7 +21,7 @@ from distgrow.storage import files, locks
 from distgrow.training.context import WorkerContext
 from distgrow.tuning import trial
 from distgrow.tuning.space import Point
-from distgrow.tuning.sweep import Sweep
+from distgrow.tuning.sweep import PRUNED, Sweep
 
 _DELIVERY_SECONDS = 30  # that Ray Train's last report gets to reach Tune
 
@@ -57,10 +58,15 @@ def train_trial(
         if sweep.sizes:
             _make_partition(run, sweep.sizes, workers)
         try:
-            return workers.train(train, settings.train.timeout)
+            result = workers.train(train, settings.train.timeout)
         finally:
             if driver:
                 _await_delivery(sweep, number, run)
+    if result is not None:
+        return result
+    if not run.stop_request.exists():
+        raise WorkerError("A worker was told to end.")
+    return trial.TrialResult(PRUNED, _logged_reports(run)[-1]["score"], ranking={})
 
 
 def _make_partition(run: Run, sizes: Sizes, workers: WorkerGroup) -> None:

@@ -16,9 +16,10 @@ from ray.tune.search import ConcurrencyLimiter
 from distgrow.launch.resources import last_line
 from distgrow.messages import logger
 from distgrow.storage import files
+from distgrow.storage.run_folder import RunFolder
+from distgrow.tuning.progress import announce
 from distgrow.tuning.sweep import (
     FAILED,
-    FINISHED,
     FIRST,
     PRUNED,
     REDUCTION,
@@ -27,7 +28,6 @@ from distgrow.tuning.sweep import (
     Sweep,
     Trial,
     seconds_spent,
-    winner,
 )
 
 
@@ -37,8 +37,10 @@ class Pruner(FIFOScheduler):
     `Tuner.restore` does not restore a scheduler, so this one saves itself.
     """
 
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, uses_ray_train: bool) -> None:
         super().__init__()
+        self._sweep = sweep
+        self._uses_ray_train = uses_ray_train
         self._state_file = sweep.tune_state / f"asha-{ray.__version__}.pkl"
 
     @cached_property
@@ -62,7 +64,15 @@ class Pruner(FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
         decision = self._asha.on_trial_result(tune_controller, trial, result)
-        return self.CONTINUE if trial.config["number"] == FIRST else decision
+        number = trial.config["number"]
+        if decision != self.STOP or number == FIRST:
+            return self.CONTINUE
+        if self._uses_ray_train:
+            # Tune would end the trial's process. Without Ray's dashboard, nothing would then free the
+            # resources of its workers. So they are asked to stop, and the trial reports itself as pruned.
+            RunFolder(self._sweep.run_folder(number)).stop_request.touch()
+            return self.CONTINUE
+        return self.STOP
 
     def on_trial_complete(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> None:
         with files.atomic(self._state_file) as draft:
@@ -90,6 +100,7 @@ class Recorder(tune.Callback):
         self._is_first_step = True
 
     def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
+        """Give each trial that the searcher has added a record."""
         configs = {trial.config["number"]: trial.config for trial in trials}
         while len(self._records) in configs:
             number = len(self._records)
@@ -117,7 +128,7 @@ class Recorder(tune.Callback):
             return
         record.seconds = result["time_total_s"]
         record.host = result["node_ip"]
-        if "status" in result:  # the trial's own last word
+        if "status" in result:  # the trial's last report
             record.settings |= result["ranking"]
             self._end(record, result["status"], result["score"], result["error"])
             return
@@ -140,7 +151,7 @@ class Recorder(tune.Callback):
         record.end(status, time.monotonic() - self._began, score)
         self._sweep.record(record)
         announce(self._sweep, record, self._records)
-        with suppress(OSError):  # a pruned trial's workers may still be writing; a later call removes that
+        with suppress(OSError):  # a failed trial's workers may still be writing; a later call removes that
             self._sweep.remove_unneeded_runs(self._records)
 
 
@@ -151,16 +162,3 @@ def _cause_of_failure(trial: TuneTrial) -> str:
     if error is None or isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError):
         return "Its process died, perhaps out of memory."
     return last_line(error)
-
-
-def announce(sweep: Sweep, trial: Trial, trials: list[Trial]) -> None:
-    """Tell the user that one of these trials has ended."""
-    message = f"Trial {trial.number} {trial.status} after {trial.seconds:.0f} s"
-    if trial.status == FAILED:
-        message += f": {trial.error}"
-    elif trial.score is not None:
-        metric = sweep.recorded["metric"] if trial.status == FINISHED else "score"
-        message += f": validation {metric} {trial.score:.4f}"
-    if trial is winner(trials):
-        message += ", the best so far"
-    logger.info("%s", message)

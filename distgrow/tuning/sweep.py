@@ -66,6 +66,15 @@ class Trial:
         self.score = score
 
 
+@dataclass(frozen=True)
+class Budget:
+    """What a sweep may use over all its commands. Either limit may be infinite."""
+
+    trials: float
+    seconds: float
+    spent: float  # of the seconds, so far
+
+
 @dataclass
 class Sweep:
     """The layout of a sweep on disk or in a bucket."""

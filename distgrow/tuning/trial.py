@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from distgrow.distributed.communicator import Communicator
-from distgrow.errors import WorkerError
 from distgrow.model.heads.ratio import RatioHead
 from distgrow.retrieval.loading import load_network
 from distgrow.retrieval.run import Run
@@ -13,20 +12,22 @@ from distgrow.retrieval.tasks import task_of
 from distgrow.training import loop
 from distgrow.training.context import WorkerContext
 from distgrow.tuning.space import Point
-from distgrow.tuning.sweep import RUNGS
+from distgrow.tuning.sweep import FINISHED, RUNGS
 
 
 @dataclass(frozen=True)
 class TrialResult:
-    """What a finished trial found."""
+    """How a trial's training ended."""
 
-    score: float  # of the whole model, on validation
+    status: str  # finished or pruned
+    score: float  # on validation: of the whole model if finished, or else the network's last
     ranking: Point  # the ranking settings that it chose
 
 
 def train(
     run: Run, comm: Communicator, context: WorkerContext, rankings: list[Point], pruning: bool
-) -> TrialResult:
+) -> TrialResult | None:
+    """Returns None if the workers were stopped before the end."""
     task = task_of(run)
     ranking: Point = {}
     ranked_metrics: dict[str, float] = {}  # on validation, with that ranking
@@ -41,9 +42,9 @@ def train(
     # The choice comes before the rescorer is fitted, since that depends on the network's lists.
     state = loop.train(run, comm, task, context, choose_ranking, RUNGS if pruning else ())
     if not state["finished"]:
-        raise WorkerError("A worker was told to end.")
+        return None
     score = comm.run_on_rank0(partial(task.score, state["best"] | ranked_metrics))
-    return TrialResult(score, ranking)
+    return TrialResult(FINISHED, score, ranking)
 
 
 def _best_ranking(

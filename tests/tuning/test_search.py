@@ -100,15 +100,15 @@ def decisions(pruner, number, curve):
 
 def test_asha_spares_the_first_trial_and_late_scores_and_keeps_its_rungs(tmp_path):
     sweep = Sweep(tmp_path)
-    pruner = Pruner(sweep)
+    pruner = Pruner(sweep, uses_ray_train=False)
     assert decisions(pruner, 1, [(10, 0.5), (30, 0.5), (95, 0.9)]) == ["CONTINUE"] * 3
     assert decisions(pruner, 0, [(10, 0.1), (30, 0.1)]) == ["CONTINUE"] * 2
     assert decisions(pruner, 2, [(10, 0.6), (30, 0.6), (95, 0.0), (100, 0.0)]) == ["CONTINUE"] * 4
-    assert decisions(Pruner(sweep), 3, [(5, 0.0), (10, 0.2)]) == ["CONTINUE", "STOP"]
+    assert decisions(Pruner(sweep, uses_ray_train=False), 3, [(5, 0.0), (10, 0.2)]) == ["CONTINUE", "STOP"]
 
     (state_file,) = sweep.tune_state.iterdir()
     state_file.write_bytes(b"damaged")
-    assert decisions(Pruner(sweep), 4, [(10, 0.2)]) == ["CONTINUE"]
+    assert decisions(Pruner(sweep, uses_ray_train=False), 4, [(10, 0.2)]) == ["CONTINUE"]
 
 
 @given(cpus=st.integers(1, 2000), workers=st.integers(1, 8), trials=st.integers(1, 500))

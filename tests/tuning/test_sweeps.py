@@ -213,19 +213,22 @@ def test_a_rerankers_trial_trains_on_two_workers_as_it_does_on_one(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_deepspeed_trial_runs_on_ray_train_and_frees_its_worker_when_it_is_pruned(shop, tmp_path):
+def test_a_deepspeed_trial_runs_on_ray_train_and_can_be_pruned_there(shop, tmp_path):
     (tmp_path / "deepspeed.json").write_text("{}")
     settings = {
         "train.deepspeed": tmp_path / "deepspeed.json",
-        "train.batch": 128,
-        "train.epochs": 4,
+        "train.batch": 256,
+        "train.epochs": 1,
+        "train.patience": 0,
+        "train.kernels": "torch",
         "train.table_lr": 0,
         "model.memory": False,
     }
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     sweep = Sweep(tmp_path / "sweep")
-    arguments = tune_arguments(shop, sweep, "train.lr: [1e-7, 1e30]", *flags)
-    one_core = TWO_CORES | {"OMP_NUM_THREADS": "1"}  # each trial needs the CPU of the one before
+    arguments = tune_arguments(shop, sweep, "train.lr: [1e-7]\ntrain.epochs: [10]", *flags)
+    one_core = TWO_CORES | {"OMP_NUM_THREADS": "1"}  # so that the first trial reaches the rungs first
     subprocess.run([*DISTGROW, *arguments], env=one_core, check=True, timeout=900)
-    assert [trial.status for trial in sweep.trials()] == ["finished", "pruned", "failed"]
+    assert [trial.status for trial in sweep.trials()] == ["finished", "pruned"]
+    assert sweep.trials()[1].curve[-1][0] < 90
     assert len(list(sweep.path.glob("runs/*"))) == 1
