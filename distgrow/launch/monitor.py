@@ -5,6 +5,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import ray
 from ray.actor import ActorHandle
@@ -65,12 +66,17 @@ class Monitor:
         return warnings
 
 
+def current_attempt(monitor: ActorHandle) -> Attempt:
+    return cast(Attempt, ray.get(monitor.attempt.remote()))
+
+
 @contextlib.contextmanager
 def monitoring(may_restart: bool) -> Iterator[ActorHandle]:
     """Start a `Monitor`, and log its warnings in this process for as long as the block lasts."""
     # On this node it outlives the loss of any other.
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    monitor = ray.remote(Monitor).options(num_cpus=0, scheduling_strategy=this_node).remote(may_restart)
+    actor_class = ray.remote(Monitor).options(num_cpus=0, scheduling_strategy=this_node)
+    monitor = cast(ActorHandle, actor_class.remote(may_restart))
     done = threading.Event()
     relay = threading.Thread(target=_relay_warnings, args=(monitor, done), daemon=True)
     relay.start()
@@ -86,5 +92,6 @@ def _relay_warnings(monitor: ActorHandle, done: threading.Event) -> None:
     is_last_look = False
     while not is_last_look:
         is_last_look = done.wait(_RELAY_SECONDS)
-        for warning in ray.get(monitor.take_warnings.remote()):
+        warnings: list[str] = ray.get(monitor.take_warnings.remote())
+        for warning in warnings:
             logger.warning("%s", warning)

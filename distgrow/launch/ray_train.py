@@ -26,7 +26,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from distgrow.errors import Stalled, UserError, WorkerError
 from distgrow.launch import worker
 from distgrow.launch.job import Cluster, Job
-from distgrow.launch.monitor import Attempt, monitoring
+from distgrow.launch.monitor import Attempt, current_attempt, monitoring
 
 
 def fit(cluster: Cluster, job: Job, callbacks: Sequence[UserCallback] = ()) -> Any:
@@ -55,8 +55,7 @@ def fit(cluster: Cluster, job: Job, callbacks: Sequence[UserCallback] = ()) -> A
         try:
             return trainer.fit().return_value  # type: ignore[attr-defined]
         except WorkerGroupError as error:
-            attempt: Attempt = ray.get(monitor.attempt.remote())
-            raise WorkerError(attempt.failure or "The workers failed.") from error
+            raise WorkerError(current_attempt(monitor).failure or "The workers failed.") from error
         except ControllerError as error:
             if isinstance(error.controller_failure, UserError | WorkerError):  # from `_FailureCallback`
                 raise error.controller_failure from None
@@ -115,7 +114,7 @@ class _FailureCallback(UserCallback):
         for error in worker_exceptions.values():
             if isinstance(error, UserError):
                 raise error
-        failure = _first_cause(worker_exceptions, ray.get(self._monitor.attempt.remote()))
+        failure = _first_cause(worker_exceptions, current_attempt(self._monitor))
         if worker.is_stop_requested(self._job):
             raise WorkerError(failure)
         ray.get(self._monitor.record_failure.remote(failure))

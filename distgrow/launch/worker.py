@@ -19,7 +19,7 @@ from ray.actor import ActorHandle
 from distgrow import process
 from distgrow.errors import Stalled, UserError, WorkerError
 from distgrow.launch.job import Cluster, Job
-from distgrow.launch.monitor import Attempt
+from distgrow.launch.monitor import Attempt, current_attempt
 from distgrow.launch.resources import last_line
 from distgrow.messages import logger
 from distgrow.storage.run_folder import RunFolder
@@ -98,7 +98,7 @@ def is_stop_requested(job: Job) -> bool:
 
 def work(cluster: Cluster, job: Job, monitor: ActorHandle) -> Any:
     """Ray Train's function for each worker. It raises only `UserError`, `Stalled` and `WorkerError`."""
-    attempt: Attempt = ray.get(monitor.attempt.remote())
+    attempt = current_attempt(monitor)
     rank = ray.train.get_context().get_world_rank()
     if rank == 0:
         logger.logger.addHandler(_WarningHandler(monitor))
@@ -172,7 +172,7 @@ def _roll_call(monitor: ActorHandle, attempt: Attempt, rank: int) -> list[str]:
     """The workers that hold up the others. All who were waiting give up together and answer; these do not."""
     ray.get(monitor.answer_roll_call.remote(attempt.id, rank))
     time.sleep(_ROLL_CALL_SECONDS)
-    present = ray.get(monitor.attempt.remote()).present
+    present = current_attempt(monitor).present
     return [name for other, name in enumerate(attempt.workers) if other not in present]
 
 
