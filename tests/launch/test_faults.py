@@ -49,7 +49,8 @@ def test_workers_that_are_killed_stalled_or_told_to_end_are_replaced(shop, unbro
         (0, signal.SIGSTOP, rng.uniform(0, 0.2), "gave no answer for 10 s"),
         (1, signal.SIGTERM, rng.uniform(0, 0.2), "was told to end"),
     ]
-    process = start(shop, "--out", run, "--workers=2", "--set=train.timeout=10")
+    # On a busy machine, rank 0 fits the rescorer for longer than this timeout, which would count as a stall.
+    process = start(shop, "--out", run, "--workers=2", "--set=train.timeout=10", "--set=model.memory=false")
     warnings = []
     for attempt, (rank, signal_number, pause, verdict) in enumerate(faults, 1):
         pids = wait_for_start(run, process, attempt, wait_for)
