@@ -16,7 +16,7 @@ from distgrow.storage.table_writer import check_name
 # What distgrow writes and removes in the folder that has each manifest.
 _MANAGED_ENTRIES = {
     "run.json": ("data", "checkpoints", "memory", "start"),
-    "sweep.json": ("trials.csv", "trials", "runs", "shared"),
+    "sweep.json": ("trials.csv", "trials", "runs", "shared", "tune"),
 }
 _RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 

@@ -27,8 +27,8 @@ from distgrow.tuning.space import read_space
 from distgrow.tuning.sweep import Sweep, Trial, winner
 
 if TYPE_CHECKING:
-    from distgrow.launch.sweeping import SearchOptions
     from distgrow.retrieval.run import Run
+    from distgrow.tuning.opening import SearchOptions
 
 
 @declared_keywords
@@ -110,7 +110,7 @@ def _checked_search(options: SweepOptions) -> "SearchOptions":
         has_other_end = seconds is not None or method == "grid"
         trials = math.inf if has_other_end else DEFAULT_TRIALS
 
-    from distgrow.launch.sweeping import SearchOptions
+    from distgrow.tuning.opening import SearchOptions
 
     return SearchOptions(space, method, options["pruning"], trials, seconds or math.inf)
 

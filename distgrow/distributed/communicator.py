@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ class Communicator:
     meter: Meter = field(default_factory=Meter)
 
     @staticmethod
-    def joined(device: torch.device, local: Path | None, timeout: float) -> Communicator:
+    def joined(device: torch.device, timeout: float) -> Communicator:
         """Of torch's default process group, which must exist. `timeout` is in seconds."""
         host_group = None
         if device.type == "cuda":

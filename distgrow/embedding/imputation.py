@@ -52,7 +52,7 @@ def _spread_siblings(start: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, n
 def _impute_rows(
     table: ShardedEmbedding,
     vectors: np.ndarray,
-    centre: np.ndarray,
+    centre: torch.Tensor,
     cold: np.ndarray,
     siblings: np.ndarray,
     is_real: np.ndarray,

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from distgrow.errors import UserError
+from distgrow.options.commands import Workers
 from distgrow.storage.files import Location
-
-Workers = int | str | tuple[int, int] | None  # as a user gives them: 8, "4:8" or (4, 8)
 
 
 def worker_range(workers: Workers) -> tuple[int, int] | None:

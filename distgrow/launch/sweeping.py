@@ -11,10 +11,11 @@ from distgrow.errors import Interrupted
 from distgrow.host_memory import host_bytes
 from distgrow.launch import driver_calls
 from distgrow.launch.driver_client import cluster_address, ray_driver
-from distgrow.launch.job import Cluster, Workers, WorkerSpec, worker_range
+from distgrow.launch.job import Cluster, WorkerSpec, worker_range
 from distgrow.launch.training import check_room
 from distgrow.launch.worker_group import local_worker_spec
 from distgrow.messages import logger
+from distgrow.options.commands import Workers
 from distgrow.retrieval import planning
 from distgrow.retrieval.run import Run
 from distgrow.storage import locks

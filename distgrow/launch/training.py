@@ -7,10 +7,11 @@ from distgrow.config import Settings
 from distgrow.data.sizes import Sizes
 from distgrow.errors import Interrupted
 from distgrow.launch.driver_client import cluster_address
-from distgrow.launch.job import Workers, WorkerSpec
+from distgrow.launch.job import WorkerSpec
 from distgrow.launch.stopping import graceful_stop
 from distgrow.launch.worker_group import local_worker_spec, worker_group
 from distgrow.messages import logger
+from distgrow.options.commands import Workers
 from distgrow.reporting import console
 from distgrow.retrieval import planning, tasks
 from distgrow.retrieval.run import Run

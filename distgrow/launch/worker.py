@@ -158,7 +158,7 @@ def _join(cluster: Cluster, job: Job, attempt: Attempt) -> "Communicator":
             timeout=timedelta(seconds=job.timeout),
         )
     device = get_device() if is_cuda else torch.device("cpu")
-    return Communicator.joined(device, None, job.timeout)
+    return Communicator.joined(device, job.timeout)
 
 
 def _is_lost_peer(error: Exception) -> bool:

@@ -14,7 +14,8 @@ from distgrow.errors import UserError
 from distgrow.host_memory import host_bytes
 from distgrow.launch import driver_calls
 from distgrow.launch.driver_client import cluster_address, ray_driver
-from distgrow.launch.job import Job, Workers, WorkerSpec, worker_range
+from distgrow.launch.job import Job, WorkerSpec, worker_range
+from distgrow.options.commands import Workers
 from distgrow.retrieval.run import Run
 from distgrow.training.context import WorkerContext, do_nothing
 
