@@ -68,10 +68,6 @@ class RetrievalModel(nn.Module):
         """The embedding's, for the code that trains and evaluates the model. The model never uses it."""
         return self.table.comm
 
-    @property
-    def ratio(self):
-        return self.head if self.settings.model.head == "ratio" else None
-
     # Training.
 
     def forward(self, batch: Batch | Batch[Tensor], plan: StepPlan) -> ForwardPass:
