@@ -5,5 +5,7 @@ import signal
 from gcp_storage_emulator.server import create_server
 
 if __name__ == "__main__":
-    create_server("127.0.0.1", 9000, in_memory=False, default_bucket="bucket").start()
-    signal.pause()
+    # It stops between requests, since a kill could cut short its index of the objects.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    with create_server("127.0.0.1", 9000, in_memory=False, default_bucket="bucket"):
+        signal.sigwait([signal.SIGTERM])

@@ -1,6 +1,7 @@
 """Logs, runs and sweeps on servers for S3 and GCS, on the loopback of a namespace with no way out."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -48,7 +49,8 @@ class Server:
         self.run(sys.executable, "-c", WAIT)
 
     def down(self):
-        self._process.kill()
+        is_minio = self._uri.startswith("s3")
+        self._process.send_signal(signal.SIGKILL if is_minio else signal.SIGTERM)
         self._process.wait()
 
     def start(self, *command, **environment):
