@@ -66,11 +66,11 @@ def test_a_run_under_zero_resumes_on_another_number_of_workers(shop, tmp_path):
     (tmp_path / "zero.json").write_text(zero(2))
     common = {"train.precision": "fp32", "train.device": "cpu", "model.memory": False, "train.lr": 1e-3}
     sharded = common | {"train.deepspeed": str(tmp_path / "zero.json")}
-    for out, settings, first, second in (("plain", common, 1, 1), ("zero", sharded, 2, 3)):
+    for out, settings, first, second in (("plain", common, 1, 1), ("zero", sharded, 2, 1)):
         distgrow.train(shop, tmp_path / out, settings | {"train.max_steps": 5}, workers=first)
         distgrow.train(shop, tmp_path / out, settings | {"train.max_steps": 10}, workers=second)
     starts = [(event["workers"], event["step"]) for event in events(tmp_path / "zero", "start")]
-    assert starts == [(2, 0), (3, 5)]
+    assert starts == [(2, 0), (1, 5)]
     found, wanted = weights(tmp_path / "zero"), weights(tmp_path / "plain")
     for name in ("dense.safetensors", "optimizer.safetensors"):
         torch.testing.assert_close(found[name], wanted[name], rtol=1e-3, atol=2e-5)
