@@ -226,9 +226,7 @@ class TrainSettings(Generic[Auto]):
     )
     checkpoint_seconds: float = setting(600.0, "Most seconds between checkpoints.", free_in=_ALWAYS)
     timeout: float = setting(1800.0, "Seconds that a worker waits for another.", least=1, free_in=_ALWAYS)
-    restarts: int = setting(
-        3, "Times that failed workers are restarted in one command.", free_in=_ALWAYS
-    )
+    restarts: int = setting(3, "Times that failed workers are restarted in one command.", free_in=_ALWAYS)
 
 
 @dataclass(frozen=True)
