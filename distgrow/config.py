@@ -66,6 +66,28 @@ class DataSettings(Generic[Auto]):
     split_at: str | None = setting(
         None, "The moment of the `time` split; auto holds out a tenth.", kind=str, free_in=_CONTINUING
     )
+    holdout: str | Auto = setting(
+        None,
+        "What the default split holds out: the log's end, or without real times some users' last visits.",
+        kind=str,
+        choices=("end", "last"),
+        free_in=_CONTINUING,
+    )
+    catch_up: bool | Auto = setting(
+        None,
+        "Whether the model learns the held-out events after its test; auto does under the default split.",
+        kind=bool,
+        free_in=_CONTINUING,
+    )
+    ties: str | Auto = setting(
+        None,
+        "What a user's events with equal times are; auto is a basket, except in the papers' splits.",
+        kind=str,
+        choices=("basket", "order"),
+    )
+    target_types: str | None = setting(
+        None, "The event types to predict, as `A,B`; auto is all.", kind=str, free_in=_CONTINUING
+    )
     keep_seen: bool | Auto = setting(
         None, "Whether seen items may be recommended again.", kind=bool, free_in=_CONTINUING
     )
@@ -88,6 +110,9 @@ class ModelSettings(Generic[Auto]):
         None, "Earlier events that are mixed into each input.", kind=int, most=8
     )
     cluster_input: float | Auto = setting(None, "Weight of an item's top cluster in its input.", kind=float)
+    event_features: bool | Auto = setting(
+        None, "Whether gaps, baskets and event types are inputs; auto is where the log has any.", kind=bool
+    )
     memory: bool = setting(True, "Add the transition memory, if validation agrees.", free_in=_UNLESS_SWEPT)
 
     @property

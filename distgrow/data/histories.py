@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from distgrow.data.arrays import offsets_of, owners, ranges
+from distgrow.data.schema import EventSchema
 
 
 @dataclass(frozen=True)
 class Histories:
     """Sequences of events. History h is the events `start[h]:stop[h]`, oldest first.
 
-    `item` and each named column of `features` hold a value for every event. Indexing copies none of them.
+    `item`, `time`, `type` and each named column of `features` hold a value for every event. Indexing copies
+    none of them. An item that is not below the size of the catalog is one that the model has never met.
     """
 
     item: np.ndarray  # [events]
     start: np.ndarray  # [histories]
     stop: np.ndarray  # [histories]
     features: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [events, ...]
+    time: np.ndarray | None = None  # [events] in ticks
+    type: np.ndarray | None = None  # [events] as `type_code` gives them
+    schema: EventSchema = field(default_factory=EventSchema)
 
     def __post_init__(self) -> None:
         for name, column in self.features.items():
@@ -39,7 +44,7 @@ class Histories:
         return len(self.start)
 
     def __getitem__(self, which: slice | np.ndarray) -> Histories:
-        return Histories(self.item, self.start[which], self.stop[which], self.features)
+        return replace(self, start=self.start[which], stop=self.stop[which])
 
     @property
     def lengths(self) -> np.ndarray:
@@ -50,6 +55,33 @@ class Histories:
         event_bounds = np.array([worker, worker + 1]) * len(self.item) / workers
         first, last = np.searchsorted(self.start, event_bounds)
         return self[first:last]
+
+    def seconds(self, events: np.ndarray) -> np.ndarray:
+        """The times of these places in the flat arrays, if the schema has a clock."""
+        assert self.time is not None and self.schema.seconds_per_tick is not None
+        return self.time[events].astype(np.float64) * self.schema.seconds_per_tick
+
+    def tail(self, most: int) -> Histories:
+        """The last `most` events of each history."""
+        return replace(self, start=np.maximum(self.start, self.stop - most))
+
+    def gathered(self, events: np.ndarray, lengths: np.ndarray) -> Histories:
+        """Copies of these places in the flat arrays, as histories of these `lengths`."""
+        return replace(
+            Histories.packed(self.item[events], lengths, self.features_at(events)),
+            time=None if self.time is None else self.time[events],
+            type=None if self.type is None else self.type[events],
+            schema=self.schema,
+        )
+
+    def compact(self) -> Histories:
+        """A copy that holds no other events."""
+        return self.gathered(ranges(self.start, self.lengths), self.lengths)
+
+    def where(self, keep: np.ndarray) -> Histories:
+        """A copy with only some events. The mask `keep` is in the order of `events`."""
+        lengths = np.diff(offsets_of(keep)[offsets_of(self.lengths)])
+        return self.gathered(ranges(self.start, self.lengths)[keep], lengths)
 
     def events(self) -> np.ndarray:
         """The items of every history, one history after the other."""
@@ -63,6 +95,11 @@ class Histories:
         low_half = self.events() if items is None else items[self.events()]
         history = owners(self.lengths).astype(np.int64)
         return (history << 32) | low_half
+
+    def contain(self, items: np.ndarray) -> np.ndarray:
+        """Whether each of `items` [histories, n] is in its own history. −1 is in none."""
+        history = np.arange(len(items))[:, None]
+        return np.isin((history << 32) | items, self.keys())
 
     def features_at(self, events: np.ndarray) -> dict[str, np.ndarray]:
         """Each feature's values for these places in the flat arrays."""

@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from distgrow.data.arrays import chunk_slices, offsets_of
 from distgrow.data.histories import Histories
+from distgrow.data.schema import EventSchema
 from distgrow.data.spill import value_bytes
 from distgrow.errors import Damaged, UserError
 from distgrow.storage import files
@@ -47,6 +48,9 @@ class PreparedNotes(TypedDict):
     unknown_filters: list[list[str]]  # for each filter that was applied with an unknown value, its fields
     filtered: dict[str, int]  # by reason: the events that filters took out
     vectors: list[int] | None  # how many items were given a vector, and how many of those have no event
+    types: list[str]  # the names of some of the event types
+    ties: str | None  # as the user gave it
+    target_types: str | None  # likewise
 
 
 def empty_notes() -> PreparedNotes:
@@ -65,7 +69,21 @@ def empty_notes() -> PreparedNotes:
         unknown_filters=[],
         filtered={},
         vectors=None,
+        types=[],
+        ties=None,
+        target_types=None,
     )
+
+
+ATTRIBUTE_SLOTS = 8  # a token's remainder by this tells which column of the item table it is from
+
+
+class Attributes(NamedTuple):
+    """The item table as tokens. Item i has `tokens[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: np.ndarray  # [items + 1] int64
+    tokens: np.ndarray  # uint32 hashes of a column and a value
+    weights: np.ndarray  # float32, larger for rarer tokens
 
 
 @dataclass(frozen=True)
@@ -76,6 +94,7 @@ class Prepared:
 
         item    the item's code
         time    if the log has times
+        type    if it has event types: their codes
         part    in a given split: 0 for training, 1 for validation, 2 for the test
         new     in a continued run: 1 if the parent run did not have the event
         reason  until the filters have run: why the event is to go, or 0
@@ -90,6 +109,9 @@ class Prepared:
     notes: PreparedNotes = field(default_factory=empty_notes, compare=False)
     # Events that only the minimum counts keep out. Newer events may bring their users and items up to those.
     rare: Prepared | None = field(default=None, compare=False)
+    schema: EventSchema = field(
+        default_factory=EventSchema
+    )  # follows from a run's settings, and is not stored
 
     @property
     def has_times(self) -> bool:
@@ -104,6 +126,22 @@ class Prepared:
     def time(self) -> pa.Array:
         """[events]: each event's time, if the data `has_times`."""
         return _contiguous(self.events["time"])
+
+    @cached_property
+    def ticks(self) -> np.ndarray:
+        """[events]: the times as numbers in their own unit, without a copy."""
+        if pa.types.is_temporal(self.time.type):
+            return self.time.view(pa.int32() if self.time.type.bit_width == 32 else pa.int64()).to_numpy()
+        if pa.types.is_decimal(self.time.type):
+            return self.time.cast(pa.float64()).to_numpy()
+        return self.time.to_numpy()
+
+    @cached_property
+    def type(self) -> np.ndarray | None:
+        """[events]: the code of each event's type. None if the log has no types."""
+        if "type" not in self.events.column_names:
+            return None
+        return self.events["type"].to_numpy()
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -126,6 +164,32 @@ class Prepared:
         return _contiguous(self.items["vector"]).flatten().to_numpy().reshape(len(self.items), -1)
 
     @cached_property
+    def content(self) -> np.ndarray | None:
+        """What describes each item, in the form of `vectors`: those, or else the item table's."""
+        if self.vectors is not None or "description" not in self.items.column_names:
+            return self.vectors
+        return _contiguous(self.items["description"]).flatten().to_numpy().reshape(len(self.items), -1)
+
+    @cached_property
+    def attributes(self) -> Attributes | None:
+        """The item table's tokens, if there is one."""
+        if "tokens" not in self.items.column_names:
+            return None
+        tokens = _contiguous(self.items["tokens"])
+        weights = _contiguous(self.items["token_weights"])
+        return Attributes(tokens.offsets.to_numpy(), tokens.values.to_numpy(), weights.values.to_numpy())
+
+    @cached_property
+    def is_described(self) -> np.ndarray:
+        """[items]: which of them have a vector or a row in the item table, and so exist without any event."""
+        described = np.zeros(len(self.items), bool)
+        if "in_table" in self.items.column_names:
+            described |= self.items["in_table"].to_numpy()
+        if self.vectors is not None:
+            described |= self.vectors.any(1)
+        return described
+
+    @cached_property
     def new(self) -> np.ndarray | None:
         """[events]: which of them the parent run did not have. None if there is no parent."""
         if "new" not in self.events.column_names:
@@ -134,7 +198,12 @@ class Prepared:
 
     def histories(self, start: np.ndarray, stop: np.ndarray) -> Histories:
         """Ranges of the events, as the model reads them."""
-        return Histories(self.item, start, stop)
+        time = self.ticks if self.has_times else None
+        return Histories(self.item, start, stop, time=time, type=self.type, schema=self.schema)
+
+    def whole_histories(self) -> Histories:
+        """All of each user's events."""
+        return self.histories(self.offsets[:-1], self.offsets[1:])
 
     def counts(self) -> dict[str, int]:
         """How many events, users and items there are."""

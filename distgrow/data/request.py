@@ -1,7 +1,6 @@
 """A log, and how its user wants it read."""
 
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Unpack
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 from distgrow.data import columns, ids, reader, times
 from distgrow.data.columns import Precedent, Wanted
 from distgrow.data.numeric import numbers
+from distgrow.data.schema import NO_TYPE, type_code
 from distgrow.data.sources import Log, Source
 from distgrow.errors import UserError
 from distgrow.options.keywords import check_keywords
@@ -82,7 +82,7 @@ class ReadRequest:
             if value is not None:
                 given[declared.name] = value
         if self.event_types is not None:
-            given["event_types"] = _type_names(self.event_types)
+            given["event_types"] = type_names(self.event_types)
         if self.min_rating is not None:
             # Minus infinity lifts an inherited filter.
             given["min_rating"] = None if self.min_rating == -math.inf else float(self.min_rating)
@@ -157,12 +157,12 @@ class ReadRequest:
             if filters.event_types:
                 is_kept = np.array([name in filters.event_types for name in names] + [False])
                 reason[~is_kept[codes]] = OTHER_TYPE
-            hashes = np.array([zlib.crc32(name.encode()) for name in names] + [0], np.uint32)
+            hashes = np.array([type_code(name) for name in names] + [NO_TYPE], np.uint32)
             result["type"] = hashes[codes]
         return result
 
 
-def _type_names(given: str | Sequence[str]) -> list[str]:
+def type_names(given: str | Sequence[str]) -> list[str]:
     """`"View, buy"` and `["view", "buy"]` are the same."""
     parts = given.split(",") if isinstance(given, str) else given
     names = [str(part).strip().lower() for part in parts]

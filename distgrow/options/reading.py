@@ -72,6 +72,13 @@ class ReadOptions(ColumnOptions, FilterOptions, total=False):
 
     valid: Annotated[Log | None, Flag("your own validation events", "FILE")]
     test: Annotated[Log | None, Flag("your own test events", "FILE")]
+    ties: Annotated[
+        str | None, Flag("a user's events with equal times are a `basket`, or in the file's `order`", "RULE")
+    ]
+    target_types: Annotated[
+        str | Sequence[str] | None, Flag("predict events of these types; all are context", "A,B")
+    ]
+    item_table: Annotated[Log | None, Flag("items' attributes: categories, lists, numbers, titles", "FILE")]
     item_vectors: Annotated[Log | None, Flag("vectors that describe items, such as text embeddings", "FILE")]
     vector_column: Annotated[Column | None, _column("those vectors")]
 

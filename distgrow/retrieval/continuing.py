@@ -22,7 +22,15 @@ from distgrow.storage.migrations.runs import rows_manifest
 from distgrow.training import checkpoint
 
 # These follow from the new events, so the parent's values are not taken over.
-_NOT_INHERITED = ("data.split", "data.split_at", "train.batch", "train.epochs", "train.max_steps")
+_NOT_INHERITED = (
+    "data.split",
+    "data.split_at",
+    "data.holdout",
+    "data.catch_up",
+    "train.batch",
+    "train.epochs",
+    "train.max_steps",
+)
 
 
 def inherited(parent: Run, changes: Mapping[str, Any]) -> dict[str, Any]:

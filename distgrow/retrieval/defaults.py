@@ -1,6 +1,7 @@
 """The rules that fill in a recommender's `auto` settings. They follow the data's size and density."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -22,6 +23,7 @@ REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items w
 
 _REPEAT_SAMPLE = 2_000_000  # about this many events are enough to measure that share
 _KEEP_SEEN_OF_SPLIT = {"leave-one-out": False, "user": True}  # as in the papers that these splits reproduce
+PAPERS_SPLITS = ("leave-one-out", "user", "given")
 _PARTITION_SETTINGS = ("fading.rank", "fading.partition")  # of the `fading` group, both heads read these
 
 
@@ -31,15 +33,29 @@ def resolve(
     items: int,
     stored: Settings | None,
     continued: bool = False,
+    holds_out_end: bool = False,
 ) -> Settings:
     """Fill in what is `auto`. A resumed run keeps the `stored` choices, which it was started with."""
     _check(settings, items)
     sizes = Sizes.of(training, items)
     choices = choose(settings, sizes)
     choices["data.keep_seen"] = _keep_seen(settings.data.split, training, sizes)
+    choices["data.holdout"] = "end" if holds_out_end else "last"
+    choices["data.catch_up"] = settings.data.split == "default"
+    schema = training.schema
+    choices["model.event_features"] = schema.has_clock or schema.baskets or training.type is not None
     if continued:
         choices["train.epochs"] = _continued_epochs(sizes)
     return filled(settings, choices, stored)
+
+
+def with_ties(settings: RequestedSettings, stored: Settings | None) -> RequestedSettings:
+    """Fill in what the split depends on. A resumed run keeps the `stored` choices."""
+    choices: dict[str, str | None] = {
+        "data.ties": "order" if settings.data.split in PAPERS_SPLITS else "basket",
+        "data.holdout": None,
+    }
+    return cast(RequestedSettings, filled(settings, choices, stored))
 
 
 def for_sizes(settings: RequestedSettings, sizes: Sizes) -> Settings:

@@ -5,7 +5,6 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from distgrow.data.split import cases
 from distgrow.distributed.communicator import Communicator
 from distgrow.host_memory import release_memory, reuse_memory
 from distgrow.model.retrieval_model import RetrievalModel
@@ -60,7 +59,9 @@ def add_rescorer(run: Run, comm: Communicator) -> None:
 
 def _fit_and_judge(run: Run, network: RetrievalModel, transitions: Transitions) -> tuple[Gate, Verdict]:
     """Every worker calls this. Only rank 0 gets the fitted gate and the real verdict."""
-    histories, targets = cases(run.data, run.validation_order()[: fitting.MOST_EVENTS])
+    questions = run.validation_questions()[: fitting.MOST_EVENTS]
+    histories = questions.histories
+    targets = questions.answers.item[questions.answers.start]
     # An empty history gets popular items, with or without the rescorer.
     has_history = histories.lengths > 0
     histories = histories[has_history]
@@ -80,5 +81,8 @@ def _fit_and_judge(run: Run, network: RetrievalModel, transitions: Transitions) 
 
 
 def _shortlist_metrics(items: np.ndarray, scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    ranks = metrics.ranks_in(items, scores, targets)
-    return metrics.means(np.minimum(ranks, metrics.MISS))
+    from distgrow.data.histories import Histories
+
+    return metrics.means(
+        metrics.hits_in(items, scores, Histories.packed(targets, np.ones(len(targets), int)))
+    )

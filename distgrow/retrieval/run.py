@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from distgrow.data import prepared
+from distgrow.data import outliers, prepared
 from distgrow.data.batches import Batches
+from distgrow.data.describing import described
 from distgrow.data.split import Split
+from distgrow.data.visits import Questions, questions_of
 from distgrow.partition.tree import Tree
 from distgrow.storage import tensors
 from distgrow.storage.files import Location
@@ -35,7 +37,8 @@ class Run(RunFolder):
 
     @cached_property
     def data(self) -> prepared.Prepared:
-        return prepared.load(self.expect(RECOMMENDER).data_folder, self.private)
+        data = prepared.load(self.expect(RECOMMENDER).data_folder, self.private)
+        return described(data, self.settings.data)
 
     @cached_property
     def split(self) -> Split:
@@ -45,10 +48,26 @@ class Run(RunFolder):
     def tree(self) -> Tree:
         return Tree.stored(self._map_arrays(self.expect(RECOMMENDER).tree_file))
 
-    def validation_order(self) -> np.ndarray:
-        """The validation events in a random order, so that any prefix is a sample."""
+    @cached_property
+    def delivered(self) -> Run:
+        """The run whose model recommends: the one that has caught up, or else this one, which was tested."""
+        return self
+
+    @cached_property
+    def learned_until(self) -> float | None:
+        """The time, in seconds, of the newest event that its model has learned. None without a clock."""
+        if not self.data.schema.has_clock:
+            return None
+        usual = outliers.usual_events(self.data)
+        stop = np.minimum(usual.stop, self.split.train_stop)
+        last_events = stop[stop > self.data.offsets[:-1]] - 1
+        return float(usual.seconds(last_events).max())
+
+    def validation_questions(self) -> Questions:
+        """In a random order, so that any prefix is a sample."""
         seed = 0 if self.shared else self.settings.seed  # a sweep's trials are compared on one sample
-        return np.random.default_rng(seed).permutation(self.split.valid)
+        questions = questions_of(self.data, self.split.valid)
+        return questions[np.random.default_rng(seed).permutation(len(questions))]
 
     def batches(self) -> Batches:
         settings = self.settings

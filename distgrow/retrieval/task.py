@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distgrow.config import RequestedSettings, Settings, requested
-from distgrow.data import prepared
+from distgrow.data import describing, prepared
 from distgrow.data.batches import Batches
 from distgrow.data.prepared import Prepared
 from distgrow.data.sizes import Sizes
-from distgrow.data.split import SAMPLED_USERS, cases, make_split
+from distgrow.data.split import SAMPLED_USERS, make_split
 from distgrow.distributed.communicator import Communicator
 from distgrow.errors import UserError
 from distgrow.host_memory import release_memory, reuse_memory
@@ -28,33 +27,40 @@ from distgrow.training import checkpoint
 from distgrow.training.schedule import validation_interval
 from distgrow.training.unused_settings import warn_of_unused
 
-_VALIDATED_EVENTS = 2 * SAMPLED_USERS  # the most that are ranked at each validation during training
+_VALIDATED_VISITS = 2 * SAMPLED_USERS  # the most that are ranked at each validation during training
 
 
 class EventDataModule:
     """A recommender's `DataModule`: a prepared log, and its split.
 
     With a `parent`, the run continues that one, and the log is the parent's joined with newer events.
+    `scratch` is a folder for working files.
     """
 
     kind = RECOMMENDER
     sizes: Sizes | None = None
+    fingerprint = ""  # known once the settings say what ties are
 
-    def __init__(self, data: Prepared, parent: Run | None = None) -> None:
+    def __init__(self, data: Prepared, parent: Run | None = None, scratch: Path | None = None) -> None:
         self.data = data
-        self.fingerprint = data.fingerprint
+        self._scratch = scratch
         self.parent = checkpoint.identity(parent) if parent else None
         self._parent_run = parent
 
     def resolve_settings(self, changes: Mapping[str, Any], stored: Settings | None) -> Settings:
-        data = self.data
-        asked = self._requested(changes)
+        asked = defaults.with_ties(self._requested(changes), stored)
+        describing.check_target_types(self.data, asked.data.target_types)
+        data = describing.with_sorted_baskets(describing.described(self.data, asked.data), self._scratch)
+        self.data = data
+        self.fingerprint = data.fingerprint
         is_continued = data.new is not None
         if is_continued and self._parent_run is None and stored is None:
             raise UserError("This is the data of a run that continued another. Give its log, and --from.")
         self.split = make_split(data, asked)
         self.sizes = Sizes.of(self.split.training(data), len(data.items))
-        settings = defaults.resolve(asked, self.split.learned(data), len(data.items), stored, is_continued)
+        holds_out_end = asked.data.split == "default" and self.split.cut is not None
+        learned = self.split.learned(data)
+        settings = defaults.resolve(asked, learned, len(data.items), stored, is_continued, holds_out_end)
         check_encoder(settings.model)
 
         inherited = self._parent_run.settings if self._parent_run else None
@@ -64,7 +70,9 @@ class EventDataModule:
 
     def _requested(self, changes: Mapping[str, Any]) -> RequestedSettings:
         """Where the user names no split, held-out files or a moment to split at imply one."""
-        asked = requested(changes)
+        notes = self.data.notes
+        noted = {"data.ties": notes["ties"], "data.target_types": notes["target_types"]}
+        asked = requested({key: value for key, value in noted.items() if value is not None} | dict(changes))
         if "data.split" in changes:
             return asked
         if "part" in self.data.events.column_names:
@@ -87,6 +95,8 @@ class EventDataModule:
         reuse_memory()
         seen_items = "kept" if run.settings.data.keep_seen else "dropped"
         logger.info("Split: %s, with seen items %s.", run.settings.data.split, seen_items)
+        if run.settings.data.split == "default":
+            logger.info(_what_is_held_out(run))
         if not partitioning.lacks_catalog(run):
             return
         if self._parent_run:
@@ -95,19 +105,26 @@ class EventDataModule:
             partitioning.partition(run, Communicator())
 
 
+def _what_is_held_out(run: Run) -> str:
+    if run.settings.data.holdout == "end":
+        later_events = int((run.data.offsets[1:] - run.split.train_stop).sum())
+        return f"The log's end is held out: its last {later_events:,} events."
+    if run.data.schema.has_clock:
+        return "Some users' last visits are held out, wherever in time they lie, and not the log's end."
+    return "The log has no real times, so some users' last events are held out, and not the log's end."
+
+
 class RetrievalValidator:
     """A recommender's `Validator`: the network's metrics on a sample of the validation events."""
 
     def __init__(self, run: Run, network: RetrievalModel, steps_per_epoch: int = 1) -> None:
-        sample = np.sort(run.validation_order()[:_VALIDATED_EVENTS])
-        self._histories, self._targets = cases(run.data, sample)
+        self._questions = run.validation_questions()[:_VALIDATED_VISITS]
         self._top_k = TopK(network)
         self._drop_seen = not run.settings.data.keep_seen
-        self.interval = validation_interval(steps_per_epoch, run.settings.train.batch, len(sample))
+        self.interval = validation_interval(steps_per_epoch, run.settings.train.batch, len(self._questions))
 
     def __call__(self) -> dict[str, float]:
-        ranks = metrics.model_ranks(self._top_k, self._histories, self._targets, self._drop_seen)
-        return metrics.means(ranks)
+        return metrics.means(metrics.model_hits(self._top_k, self._questions, self._drop_seen))
 
 
 @dataclass

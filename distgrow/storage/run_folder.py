@@ -40,6 +40,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.json"
         self.memory = self.path / "memory"  # the rescorer's files
         self.rescorer_record = self.memory / "memory.json"
+        self.caught_up = self.path / "caught-up"  # the model after it has learned the held-out events
+        self.catch_up_record = self.caught_up / "caught-up.json"
         self.data_folder = (self.shared or self.path) / "data"
         self.split_file = (self.shared or self.path) / "split.safetensors"
 
@@ -152,8 +154,8 @@ class RunFolder:
 
     def remove(self) -> None:
         """Remove its own files, the manifest first. What a user has put beside them stays."""
-        own = self.manifest, self.metrics, self.checkpoints, self.memory, self.start, self.tree_file
-        for location in (*own, self.split_file, self.data_folder, self.progress):
+        own = self.manifest, self.metrics, self.caught_up, self.checkpoints, self.memory, self.start
+        for location in (*own, self.tree_file, self.split_file, self.data_folder, self.progress):
             files.remove(location)
 
     def copy_to(self, other: RunFolder) -> None:
@@ -164,6 +166,7 @@ class RunFolder:
             "tree_file",
             "checkpoints",
             "memory",
+            "caught_up",
             "progress",
             "manifest",
         ):

@@ -41,6 +41,9 @@ def _inferred_notes(recorded: dict[str, Any], dropped_rows: int) -> dict[str, An
         ],
         "filtered": {},
         "vectors": None,
+        "types": [],
+        "ties": None,
+        "target_types": None,
     }
 
 

@@ -13,6 +13,12 @@ _UNRECORDED = {
     "fading.offset": False,
     "table.format": "fp32",
 }
+_UNRECORDED_OF_RECOMMENDER = {
+    "data.holdout": "last",
+    "data.catch_up": False,
+    "data.ties": "order",
+    "model.event_features": False,
+}
 
 
 class RunManifest(NamedTuple):
@@ -28,14 +34,22 @@ class RunManifest(NamedTuple):
 def run_manifest(location: Location) -> RunManifest:
     stored = files.read_json(location)
     recorded = dict(flatten(stored["settings"]))
+    kind = stored.get("kind", "recommender")
     return RunManifest(
-        kind=stored.get("kind", "recommender"),
+        kind=kind,
         fingerprint=stored["data"],
         parent=stored.get("parent"),
-        settings=_UNRECORDED | recorded,
+        settings=all_settings(kind, recorded),
         # A run of format 1 has none, and gains one only if it is trained on.
         needs_rescorer=recorded.get("model.memory", False),
     )
+
+
+def all_settings(kind: str, recorded: dict[str, Any]) -> dict[str, Any]:
+    """The dotted settings that a run or a sweep has recorded, with those that did not yet exist."""
+    if kind == "recommender":
+        return _UNRECORDED | _UNRECORDED_OF_RECOMMENDER | recorded
+    return _UNRECORDED | recorded
 
 
 def rows_manifest(location: Location) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+"""Visits, and held-out ones as questions.
+
+A visit is a user's events at one time if ties are baskets, and otherwise a single event.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distgrow.data.arrays import containing
+from distgrow.data.histories import Histories
+from distgrow.data.prepared import Prepared
+from distgrow.jit.annotations import IntArray
+from distgrow.jit.compiling import kernel
+
+
+def visit_bounds(histories: Histories, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the visit of each of the `events` starts and stops. Each event lies in the history at its place."""
+    if not histories.schema.baskets:
+        return events, events + 1
+    start = np.empty(events.shape, np.int64)
+    stop = np.empty(events.shape, np.int64)
+    places = [np.ravel(each).astype(np.int64) for each in (histories.start, histories.stop, events)]
+    _find_equal_times(histories.time, *places, start.ravel(), stop.ravel())
+    return start, stop
+
+
+@kernel
+def _find_equal_times(
+    time: np.ndarray, first: IntArray, last: IntArray, events: IntArray, start: IntArray, stop: IntArray
+) -> None:
+    for index, event in enumerate(events):
+        if index > 0 and start[index - 1] <= event < stop[index - 1]:
+            start[index] = start[index - 1]
+            stop[index] = stop[index - 1]
+            continue
+        low = event
+        while low > first[index] and time[low - 1] == time[event]:
+            low -= 1
+        high = event + 1
+        while high < last[index] and time[high] == time[event]:
+            high += 1
+        start[index] = low
+        stop[index] = high
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Held-out visits, each with all that its user did strictly before it."""
+
+    histories: Histories
+    answers: Histories  # each visit's distinct items
+    user: np.ndarray  # [questions]
+
+    def __len__(self) -> int:
+        return len(self.user)
+
+    def __getitem__(self, which: slice | np.ndarray) -> Questions:
+        return Questions(self.histories[which], self.answers[which], self.user[which])
+
+    @property
+    def seconds(self) -> np.ndarray:
+        """[questions] when each visit was, if the log has a clock. No model is told."""
+        return self.histories.seconds(self.histories.stop)
+
+
+def visit_starts(data: Prepared, events: np.ndarray) -> np.ndarray:
+    """The first event of the visit of each of these events."""
+    return visit_bounds(data.whole_histories()[containing(data.offsets, events)], events)[0]
+
+
+def questions_of(data: Prepared, events: np.ndarray) -> Questions:
+    """A question for each visit that some of these events belong to, in the log's order."""
+    starts, question = np.unique(visit_starts(data, events), return_inverse=True)
+    keys = np.unique((question.astype(np.int64) << 32) | data.item[events])
+    items = (keys & 0xFFFFFFFF).astype(np.int32)
+    answers = Histories.packed(items, np.bincount(keys >> 32, minlength=len(starts)))
+    user = containing(data.offsets, starts)
+    return Questions(replace(data.whole_histories()[user], stop=starts), answers, user)
