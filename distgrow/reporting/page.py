@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from distgrow.data import recent
-from distgrow.data.arrays import containing, largest
-from distgrow.data.split import cases
+from distgrow.data.arrays import largest
+from distgrow.data.visits import questions_of
 from distgrow.distributed.communicator import Communicator
 from distgrow.retrieval.evaluation.metrics import HEADLINE
 from distgrow.retrieval.evaluation.report import Report
@@ -142,13 +142,15 @@ def _samples(run: Run) -> list[Sample]:
     test_events = run.split.test
     count = min(_SHOWN_USERS, len(test_events))
     events = np.sort(np.random.default_rng(0).choice(test_events, count, replace=False))
-    histories, targets = cases(data, events)
+    questions = questions_of(data, events)
+    histories = questions.histories
+    targets = questions.answers.item[questions.answers.start]
 
     network, _ = load_network(run, Communicator())
     top_k = TopK(with_rescorer(run, network), popularity=lambda: recent.popularity(data))
     lists, _ = top_k.rank(histories, min(_SHOWN_ITEMS, len(data.items)), not run.settings.data.keep_seen)
 
-    user_ids = data.user_ids.take(containing(data.offsets, events)).to_pylist()
+    user_ids = data.user_ids.take(questions.user).to_pylist()
     target_ids = _item_ids(run, targets)
     samples = []
     for index, items in enumerate(lists):

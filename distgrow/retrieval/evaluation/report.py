@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgrow.config import Settings
-from distgrow.data.arrays import containing
 from distgrow.data.recent import recent_counts
-from distgrow.data.split import cases
+from distgrow.data.visits import questions_of
 from distgrow.distributed.communicator import Communicator
 from distgrow.retrieval.evaluation import baselines, metrics
 from distgrow.retrieval.loading import load_network, with_rescorer
@@ -48,7 +47,8 @@ def evaluate(run: Run, comm: Communicator) -> Report:
         "split": run.settings.data.split,
         "keep_seen": run.settings.data.keep_seen,
         "step": step,
-        "events": len(test.targets),
+        "events": len(run.split.test),
+        "visits": len(test.users),
         "users": len(np.unique(test.users)),
         "items": len(item_events),
         "memory": is_rescored,
@@ -61,7 +61,7 @@ def evaluate(run: Run, comm: Communicator) -> Report:
 class _Outcome(NamedTuple):
     """How one model or baseline did on the test events."""
 
-    ranks: np.ndarray  # [events] of the targets
+    hits: metrics.Hits
     coverage: float  # the share of the catalog that is in any list
 
 
@@ -69,32 +69,37 @@ class _TestEvents:
     """A run's test events, each with its user, its history and its target item."""
 
     def __init__(self, run: Run) -> None:
-        self.histories, self.targets = cases(run.data, run.split.test)
-        self.users = containing(run.data.offsets, run.split.test)
+        questions = questions_of(run.data, run.split.test)
+        self.histories = questions.histories
+        self.answers = questions.answers
+        self.targets = self.answers.item[self.answers.start]
+        self.users = questions.user
         self._catalog_size = len(run.data.items)
         self._drop_seen = not run.settings.data.keep_seen
 
     def rank(self, ranking: baselines.Ranking) -> _Outcome:
-        ranks = np.empty(len(self.targets), np.int64)
+        parts = []
         is_listed = np.zeros(self._catalog_size + 1, bool)  # the extra place takes the −1 of short lists
-        for chunk in chunks(self.histories, metrics.MISS):
-            items, scores = ranking(self.histories[chunk], metrics.MISS, self._drop_seen)
-            ranks[chunk] = metrics.ranks_in(items, scores, self.targets[chunk])
+        for chunk in chunks(self.histories, metrics.LIST_LENGTH):
+            items, scores = ranking(self.histories[chunk], metrics.LIST_LENGTH, self._drop_seen)
+            parts.append(metrics.hits_in(items, scores, self.answers[chunk]))
             is_listed[items[:, :COVERAGE_LENGTH]] = True
-        return _Outcome(ranks, int(np.count_nonzero(is_listed[:-1])) / self._catalog_size)
+        return _Outcome(
+            metrics.Hits.joined(parts), int(np.count_nonzero(is_listed[:-1])) / self._catalog_size
+        )
 
 
 def _figures(outcome: _Outcome, users: np.ndarray, in_head: np.ndarray) -> Report:
     return {
-        **metrics.means(outcome.ranks),
-        "ci95": metrics.intervals(outcome.ranks, users),
+        **metrics.means(outcome.hits),
+        "ci95": metrics.intervals(outcome.hits, users),
         f"coverage@{COVERAGE_LENGTH}": outcome.coverage,
-        "head": _figures_of_part(outcome.ranks[in_head]),
-        "tail": _figures_of_part(outcome.ranks[~in_head]),
+        "head": _figures_of_part(outcome.hits[in_head]),
+        "tail": _figures_of_part(outcome.hits[~in_head]),
     }
 
 
-def _figures_of_part(ranks: np.ndarray) -> dict[str, float]:
+def _figures_of_part(ranks: metrics.Hits) -> dict[str, float]:
     if not len(ranks):
         return {"events": 0}
     return {"events": len(ranks), **metrics.means(ranks)}
@@ -116,7 +121,7 @@ def _baselines(
 ) -> Iterator[tuple[str, baselines.Ranking]]:
     """Each baseline under its name. One is made only when the one before has been scored."""
     training = run.split.training(run.data)
-    most_needed = metrics.MISS + int(test.histories.lengths.max())
+    most_needed = metrics.LIST_LENGTH + int(test.histories.lengths.max())
     yield "popularity", baselines.popularity(item_events, most_needed)
     if run.settings.data.split == "time":
         yield "recent popularity", baselines.popularity(recent_counts(run.data, training), most_needed)
