@@ -12,7 +12,7 @@ from distgrow.config import requested
 from distgrow.data import account, prepared, preparing, sources
 from distgrow.data.executor import Executor
 from distgrow.data.prepared import Prepared
-from distgrow.data.request import ReadRequest
+from distgrow.data.request import ReadRequest, joined_types
 from distgrow.data.sizes import Sizes
 from distgrow.errors import UserError
 from distgrow.launch import driver_calls
@@ -94,11 +94,20 @@ def plan(
 
 def output_folder(request: ReadRequest, out: PathOrUri) -> Location:
     """`out`, if writing there harms none of the request's inputs."""
-    return outputs.checked(out, logs=[*request.logs.values(), request.item_vectors])
+    return outputs.checked(out, logs=[*request.logs.values(), request.item_vectors, request.item_table])
 
 
-def read_log(request: ReadRequest, folder: Location) -> Prepared:
-    """The events for the run or the sweep in `folder`."""
+def run_settings(request: ReadRequest, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's changes to the settings, with those that its flags for reading stand for."""
+    changes = {**changes, **request.settings}
+    target_types = changes.get("data.target_types")
+    if isinstance(target_types, str | list | tuple):
+        changes["data.target_types"] = joined_types(target_types)
+    return changes
+
+
+def read_log(request: ReadRequest, folder: Location, changes: Mapping[str, Any]) -> Prepared:
+    """The events for the run or the sweep in `folder`, whose settings have these `changes`."""
     data = preparing.prepare(request, Executor(files.scratch_near(folder)), keeps_duplicates(folder))
-    account.announce(data)
+    account.announce(data, changes.get("data.ties"))
     return data

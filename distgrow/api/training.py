@@ -1,10 +1,11 @@
 """Training a recommender."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from distgrow.api import outputs
-from distgrow.api.data import output_folder, read_log
+from distgrow.api.data import output_folder, read_log, run_settings
 from distgrow.api.loading import load_recommender, open_run
 from distgrow.caller_state import entry_point
 from distgrow.data.executor import Executor
@@ -62,13 +63,14 @@ def fit(
     Returns a dictionary of where training ended: the last `step` of those `planned`, the `targets` trained on
     and the `seconds` that took, and the `best` validation metrics, which are those of `best_step`.
     """
-    changes = load_overrides(options["config"], settings)
     worker_range(options["workers"])  # refuses a bad value before the log is read
     request = ReadRequest(log, **select(ReadOptions, options))
+    changes = run_settings(request, load_overrides(options["config"], settings))
     folder = output_folder(request, out)
+    scratch = files.scratch_near(folder)
     if options["from_run"] is None:
         parent = None
-        data = read_log(request, folder)
+        data = read_log(request, folder, changes)
     else:
         from distgrow.retrieval.continuing import inherited
 
@@ -76,12 +78,13 @@ def fit(
         if outputs.same(parent.path, folder):
             raise UserError("--out must be a new folder: the run of --from is left as it is.")
         changes = inherited(parent, changes)
-        data = updated(parent.data, request, Executor(files.scratch_near(folder)), keeps_duplicates(folder))
+        request = replace(request, ties=parent.settings.data.ties)
+        data = updated(parent.data, request, Executor(scratch), keeps_duplicates(folder))
 
     from distgrow.launch.training import fit_run
     from distgrow.retrieval.task import EventDataModule
 
-    data_module = EventDataModule(data, parent)
+    data_module = EventDataModule(data, parent, scratch)
     del data  # so that the data module can free a large log once it is stored
     return fit_run(
         folder,

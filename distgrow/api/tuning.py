@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Unpack
 
 from distgrow.api import outputs
-from distgrow.api.data import output_folder, read_log
+from distgrow.api.data import output_folder, read_log, run_settings
 from distgrow.api.evaluation import evaluate, stored_report
 from distgrow.api.loading import load_reranker, open_run
 from distgrow.api.reranking import list_data_module
@@ -41,8 +41,8 @@ def tune(
     `log` may also be a trained run, whose weights the first trial then takes. `space` may be a mapping.
     Returns the `metric` that was compared, the `trials`, the `best` of them, and that one's `test` report.
     """
-    changes = load_overrides(options["config"], settings)
     request = ReadRequest(log, **select(ReadOptions, options))
+    changes = run_settings(request, load_overrides(options["config"], settings))
     folder = output_folder(request, out)
     search = _checked_search(options)
 
@@ -51,7 +51,11 @@ def tune(
     from distgrow.retrieval.task import EventDataModule
 
     trained = _trained_run(log, options["unfinished"])
-    data_module = EventDataModule(trained.data if trained else read_log(request, folder))
+    if trained and request.item_table is not None:
+        raise UserError("A trained run keeps its own item table. To sweep with another, give the log.")
+    data_module = EventDataModule(
+        trained.data if trained else read_log(request, folder, changes), scratch=files.scratch_near(folder)
+    )
     sweep = Sweep(folder)
     trials = run_sweep(sweep, data_module, trained, changes, search, options["workers"], options["address"])
     test_report = stored_report(Run(sweep.best))

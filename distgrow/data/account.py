@@ -6,15 +6,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data import outliers
+from distgrow.data import event_types, outliers
 from distgrow.data.prepared import Prepared
 from distgrow.messages import logger
 
 _TRAILING_ZEROS = r"\.0+(?!\d)|(\.\d+?)0+(?!\d)"
+_MEANING_OF_TIES = {
+    "basket": "They are baskets, whose order does not count.",
+    "order": "They happened in the file's order.",
+    None: "They are baskets, unless --ties order or a paper's split keeps the file's order.",
+}
 
 
-def announce(data: Prepared) -> None:
-    """Log everything that a user should know of their log."""
+def announce(data: Prepared, ties: str | None = None) -> None:
+    """Log everything that a user should know of their log. `ties` is a run's setting, if that is given."""
     notes = data.notes
     logger.info("Read %s.", _in_words(data.counts_as_read()))
     _announce_columns(data)
@@ -30,6 +35,10 @@ def announce(data: Prepared) -> None:
     if notes["vectors"] is not None:
         described, without_events = notes["vectors"]
         logger.info(f"Read vectors of {described:,} items, {without_events:,} of which have no event.")
+    if notes["types"]:
+        logger.info("Event types: %s.", event_types.listed(data))
+    announce_table(data)
+    _announce_ties(data, ties or notes["ties"])
     _announce_bots(data)
     _announce_late_clocks(data)
 
@@ -49,6 +58,34 @@ def announce_dropped(data: Prepared) -> None:
                 f"The {role} column {name!r} is empty in {blank / rows:.0%} of the rows. "
                 f"--{role}-column names another."
             )
+
+
+def announce_table(data: Prepared) -> None:
+    """Say what was made of the item table, if there is one."""
+    table = data.notes["table"]
+    if table is None:
+        return
+    without_events = table["items"] - table["in_log"]
+    logger.info(f"The item table has {table['items']:,} items, {without_events:,} of which have no event.")
+    if table["columns"]:
+        taken = ", ".join(f"{name!r} as {column['kind']}" for name, column in table["columns"].items())
+        logger.info("Its columns: %s.", taken)
+    if table["ignored"]:
+        logger.info("Ignored: %s.", ", ".join(f"{name!r} ({why})" for name, why in table["ignored"].items()))
+    if table["missing"]:
+        say = logger.warning if table["missing"] > table["in_log"] else logger.info
+        logged = table["missing"] + table["in_log"]
+        say(f"{table['missing']:,} of the log's {logged:,} items have no row in it.")
+
+
+def _announce_ties(data: Prepared, rule: str | None) -> None:
+    if not data.tied_events:
+        return
+    share = data.tied_events / len(data.item)
+    meaning = _MEANING_OF_TIES.get(rule, _MEANING_OF_TIES[None])
+    logger.info(
+        f"{data.tied_events:,} events ({share:.0%}) share their time with another of their user's. {meaning}"
+    )
 
 
 def _announce_columns(data: Prepared) -> None:

@@ -29,7 +29,12 @@ USUAL_NAMES = {
         "tdat orderdate transactiondate purchasedate",
     ),
     "rating": ("rating overall stars", "score"),
-    "event": ("eventtype eventname behaviortype behaviourtype", "event action behavior behaviour", "type"),
+    "event": (
+        "eventtype eventname behaviortype behaviourtype",
+        "event action behavior behaviour",
+        "actiontype interactiontype",
+        "type",
+    ),
     "list": ("listid list slateid impressionid requestid",),
     "position": ("position pos rank",),
     "feedback": ("clicked click feedback label", "rating"),
@@ -42,6 +47,17 @@ IF_THERE = "\0"  # in place of a column's name: find it by its usual names, and 
 REST = "*"  # in place of a role: all other columns, each of which gets the role `*name`
 TIME_OF_DAY = "time of day"  # the role of the second column in `--time-column date,time`
 _PANDAS_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
+
+
+class UnclearColumn(UserError):
+    """No column could play a role, or several could."""
+
+    def __init__(self, problem: str, advice: str) -> None:
+        super().__init__(problem, advice)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
 
 
 @dataclass(frozen=True)
@@ -186,7 +202,7 @@ def _choose_optional(
     found = [free[among] for among in _with_usual_name([fields[index] for index in free], role)]
     if not found:
         return {}
-    if role == "event":  # unasked for, types only tell duplicates apart, and any column of them will do
+    if role == "event":  # nobody has asked for types, so a second column of them is no reason to stop
         return {role: found[0]}
     return {role: _only(found, fields, role, None, source)}
 
@@ -220,14 +236,16 @@ def _only(found: list[int], fields: Sequence[Field], role: str, given: str | Non
         return found[0]
     if found:
         listed = " and ".join(repr(fields[index].name) for index in found)
-        raise UserError(f"In {source}, {listed} could each be the {role}. Choose with --{role}-column.")
+        raise UnclearColumn(
+            f"In {source}, {listed} could each be the {role}", f"Choose with --{role}-column."
+        )
     missing = f"no {role} column" if given is None else f"no column {given!r}"
     listed = ", ".join(repr(each.name[:40]) for each in fields[:30])
     advice = f"Give --{role}-column a name, or a position from 1 if there is no header."
     is_narrow_text = 0 < len(fields) < 3 and fields[0].dtype is None
     if is_narrow_text:
         advice += " If the columns are split wrongly, give --separator."
-    raise UserError(f"{source} has {missing}; its columns are {listed}. {advice}")
+    raise UnclearColumn(f"{source} has {missing}; its columns are {listed}", advice)
 
 
 def _refuse_passed_over(chosen: Field, role: str, precedent: Precedent, source: str) -> None:

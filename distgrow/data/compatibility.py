@@ -31,6 +31,14 @@ def check_times(old: Prepared, new: Prepared) -> None:
         )
 
 
+def check_types(old: Prepared, new: Prepared) -> None:
+    if old.type is not None and new.type is None:
+        logger.warning(
+            "The run's events have types and the new ones have none, so --target-types matches none of them. "
+            "--event-column names their column."
+        )
+
+
 def check_ids(old: Prepared, new: Prepared) -> None:
     """Refuse ids that are spelled in a new way, which would double every user or item."""
     _check_role(old.user_ids, new.user_ids, "user")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from distgrow.config import DataSettings
-from distgrow.data import clocks, spill
+from distgrow.data import clocks, event_types, spill
 from distgrow.data.arrays import ranges
 from distgrow.data.prepared import Prepared
 from distgrow.data.request import type_names
@@ -33,12 +33,10 @@ def described(data: Prepared, settings: DataSettings[None] | DataSettings) -> Pr
 
 def check_target_types(data: Prepared, given: str | None) -> None:
     """Refuse a type to predict that no event has."""
-    for name in type_names(given or ""):
-        if data.type is None:
-            raise UserError("--target-types needs the events' types. Name their column with --event-column.")
-        if not (data.type == type_code(name)).any():
-            listed = ", ".join(map(repr, data.notes["types"]))
-            raise UserError(f"No event has the type {name!r}. The log's types include {listed}.")
+    names = type_names(given or "")
+    if names and data.type is None:
+        raise UserError("--target-types needs the events' types. Name their column with --event-column.")
+    event_types.check_present(data, names)
 
 
 def seconds_per_tick(data: Prepared) -> float | None:

@@ -61,12 +61,14 @@ def apply(data: Prepared, filters: Filters, folder: Path | None) -> Prepared:
     notes = data.notes.copy()
     notes["read"] = data.counts_as_read()
     notes["filtered"] = notes["filtered"] | removed
+    if filters.event_types and data.new is None:
+        notes["types"] = [name for name in notes["types"] if name in filters.event_types]
     return subset(replace(data, notes=notes, rare=rare), keep, folder)
 
 
 def _without_extras(data: Prepared) -> Prepared:
-    """Only the ids and the times."""
-    names = [name for name in ("time", "item") if name in data.events.column_names]
+    """Only the ids, the times and the types."""
+    names = [name for name in ("time", "type", "item") if name in data.events.column_names]
     return Prepared(data.events.select(names), data.users, data.items.select(["id"]))
 
 

@@ -23,7 +23,7 @@ UNTYPED = pa.large_binary()
 TEXT = pa.large_string()
 MAX_ID_BYTES = 65_536
 _NUMBER = r"^-?\d+(\.0)?$"
-_UNDECODED = r"\\udc[89a-f][0-9a-f]"  # what the text reader makes of a byte that is no UTF-8
+UNDECODED = r"\\udc[89a-f][0-9a-f]"  # what the text reader makes of a byte that is no UTF-8
 _ROUNDED = r"^\d([.,]\d+)?E\+\d\d$"  # what a spreadsheet makes of a long number
 _BRACKETED = r"^(\[.*\]|\{.*:.*\})$"
 _SEVERAL_ELEMENTS = r"[,:]|\d +\d|' '"
@@ -156,12 +156,12 @@ def _survive_int64(digits: pa.Array) -> bool:
 
 
 def _refuse_mangled(texts: pa.Array, role: str) -> None:
-    mangled = texts.filter(pc.match_substring_regex(texts, f"{_UNDECODED}|{_ROUNDED}"))
+    mangled = texts.filter(pc.match_substring_regex(texts, f"{UNDECODED}|{_ROUNDED}"))
     if not len(mangled):
         return
     example = mangled[0].as_py()
     if "\\udc" in example:
-        shown = re.sub(_UNDECODED, "?", example)
+        shown = re.sub(UNDECODED, "?", example)
         raise UserError(f"The {role} id {shown!r} is not UTF-8 text. Save the file as CSV UTF-8.")
     raise UserError(
         f"The {role} id {example} has been rounded by a spreadsheet, so different ids may have merged. "

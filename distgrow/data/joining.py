@@ -8,11 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data import ids, times
-from distgrow.data.arrays import CHUNK_SIZE, offsets_of, owners, ranges, runs_within
+from distgrow.data.arrays import CHUNK_SIZE, owners, ranges, runs_within, stable_order
 from distgrow.data.clocks import beyond_nanoseconds
 from distgrow.data.encoding.events import sort_by_user
 from distgrow.data.executor import Executor
 from distgrow.data.prepared import Prepared
+from distgrow.data.schema import NO_TYPE
 from distgrow.data.spill import BlockRef, SpillStore
 from distgrow.data.subsets import subset, user_chunks
 
@@ -40,10 +41,11 @@ class _Join:
     sides: tuple[_Side, _Side]  # the old comes first
     time_type: pa.DataType | None
     has_parts: bool
+    has_types: bool
 
 
 def joined(old: Prepared, new: Prepared, executor: Executor) -> Prepared:
-    """The new log may repeat the old. An event with the user, item and time of an old one counts once."""
+    """The new log may repeat the old. An event with an old one's user, item, time and type counts once."""
     (old_users, new_users), user_ids = ids.union(old.user_ids, [new.user_ids], "user")
     (old_items, new_items), item_ids = ids.union(old.item_ids, [new.item_ids], "item")
     old_side = _Side(old, False, old_users, old_items, len(user_ids))
@@ -52,7 +54,12 @@ def joined(old: Prepared, new: Prepared, executor: Executor) -> Prepared:
     if old.has_times:
         far = beyond_nanoseconds(old.time) or beyond_nanoseconds(new.time)
         time_type = times.common_type([old.time.type, new.time.type], far)
-    join = _Join((old_side, new_side), time_type, has_parts="part" in new.events.column_names)
+    join = _Join(
+        (old_side, new_side),
+        time_type,
+        has_parts="part" in new.events.column_names,
+        has_types=old.type is not None or new.type is not None,
+    )
 
     lengths = old_side.lengths + new_side.lengths
     on_threads = Executor(executor.folder)  # both logs are in this process
@@ -84,6 +91,10 @@ def _events_of(join: _Join, side: _Side, users: slice) -> pa.Table:
             columns["part"] = data.events["part"].to_numpy()[indices]
         else:  # whatever the run held out is training data now
             columns["part"] = np.zeros(len(indices), np.int8)
+    if join.has_types:
+        columns["type"] = (
+            np.full(len(indices), NO_TYPE, np.uint32) if data.type is None else data.type[indices]
+        )
     columns["new"] = np.full(len(indices), side.is_new, np.int8)
     columns["item"] = side.item_codes[data.item[indices]]
     return pa.table(columns)
@@ -106,15 +117,28 @@ def _not_repeated(data: Prepared) -> np.ndarray:
         candidates = np.flatnonzero(is_mixed[moment])
         if len(candidates):
             keys = (moment[candidates] << 32) | data.item[events][candidates]
-            order = candidates[np.argsort(keys, kind="stable")]
-            _, group_sizes = np.unique(keys, return_counts=True)
-            keep[events][order] = _not_cancelled(new[order], group_sizes)
+            types = None if data.type is None else data.type[events][candidates]
+            keep[events][candidates] = ~_cancelled(keys, types, new[candidates].view(bool))
     return keep
 
 
-def _not_cancelled(new: np.ndarray, group_sizes: np.ndarray) -> np.ndarray:
-    """Among groups of equal events whose n old ones come first: all but the first n new ones."""
-    new_in_group = np.add.reduceat(new, offsets_of(group_sizes)[:-1], dtype=np.int64)
-    old_in_group = np.repeat(group_sizes - new_in_group, group_sizes)
-    position = ranges(np.zeros_like(group_sizes), group_sizes)
-    return (position < old_in_group) | (position >= 2 * old_in_group)
+def _cancelled(keys: np.ndarray, types: np.ndarray | None, is_new: np.ndarray) -> np.ndarray:
+    """A mask of the new events that have an old partner of their key: of their type, or else with none."""
+    if types is None:
+        return is_new & _paired(keys, is_new)
+    _, key_rank = np.unique(keys, return_inverse=True)
+    has_partner = _paired((key_rank << 32) | types, is_new)
+    for is_of_untyped_side in (~is_new, is_new):
+        free = np.flatnonzero(~has_partner & (~is_of_untyped_side | (types == NO_TYPE)))
+        has_partner[free] = _paired(keys[free], is_new[free])
+    return is_new & has_partner
+
+
+def _paired(keys: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+    """Pair off old and new events with equal keys, in their order. A mask of those that get a partner."""
+    _, group = np.unique(keys, return_inverse=True)
+    side = 2 * group + is_new
+    sizes = np.bincount(side, minlength=2 * len(keys))
+    position = np.empty(len(keys), np.int64)
+    position[stable_order(side)] = ranges(np.zeros_like(sizes), sizes)
+    return position < sizes[side ^ 1]

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data.arrays import chunk_slices, offsets_of
+from distgrow.data.arrays import CHUNK_SIZE, chunk_slices, offsets_of, runs_within
 from distgrow.data.histories import Histories
 from distgrow.data.schema import EventSchema
 from distgrow.data.spill import value_bytes
@@ -29,6 +29,25 @@ FILES = (
     *(f"{name}.arrow" for name in _TABLES),
     *(f"{_RARE_PREFIX}{name}.arrow" for name in _TABLES),
 )
+
+
+class TableColumn(TypedDict):
+    """How a column of the item table becomes tokens. Runs that continue from one another share it."""
+
+    kind: str
+    slot: int
+    separator: str  # between a list's values, if it is one that may also occur within a value
+    edges: list[float]  # between the bins of numbers
+
+
+class TableNotes(TypedDict):
+    """A record of how an item table was read."""
+
+    items: int
+    in_log: int  # how many of those have events
+    missing: int  # the items that have events and no row
+    columns: dict[str, TableColumn]
+    ignored: dict[str, str]  # the other columns, each with the reason
 
 
 class PreparedNotes(TypedDict):
@@ -48,7 +67,8 @@ class PreparedNotes(TypedDict):
     unknown_filters: list[list[str]]  # for each filter that was applied with an unknown value, its fields
     filtered: dict[str, int]  # by reason: the events that filters took out
     vectors: list[int] | None  # how many items were given a vector, and how many of those have no event
-    types: list[str]  # the names of some of the event types
+    table: TableNotes | None
+    types: list[str]  # the names of the event types, sorted; of very many, only some
     ties: str | None  # as the user gave it
     target_types: str | None  # likewise
 
@@ -69,6 +89,7 @@ def empty_notes() -> PreparedNotes:
         unknown_filters=[],
         filtered={},
         vectors=None,
+        table=None,
         types=[],
         ties=None,
         target_types=None,
@@ -99,7 +120,15 @@ class Prepared:
         new     in a continued run: 1 if the parent run did not have the event
         reason  until the filters have run: why the event is to go, or 0
 
-    `users` has `id`, and `events` for their number. `items` has `id`, and `vector` if any were given.
+    `users` has `id`, and `events` for their number. `items` has `id`, and `vector` if any were given. An item
+    table adds these, as far as it has anything to put in them:
+
+        in_table       whether the item has a row
+        name           what a report calls it, or null
+        tokens         see `Attributes`
+        token_weights
+        description    the weighted tokens as a vector of length one, or zero
+        table.*        the text of each column that is used
     """
 
     events: pa.Table
@@ -109,9 +138,8 @@ class Prepared:
     notes: PreparedNotes = field(default_factory=empty_notes, compare=False)
     # Events that only the minimum counts keep out. Newer events may bring their users and items up to those.
     rare: Prepared | None = field(default=None, compare=False)
-    schema: EventSchema = field(
-        default_factory=EventSchema
-    )  # follows from a run's settings, and is not stored
+    # It follows from a run's settings, and is not stored.
+    schema: EventSchema = field(default_factory=EventSchema)
 
     @property
     def has_times(self) -> bool:
@@ -196,6 +224,20 @@ class Prepared:
             return None
         return self.events["new"].to_numpy().view(bool)
 
+    @cached_property
+    def tied_events(self) -> int:
+        """How many events share their time with another of their user's."""
+        if not self.has_times:
+            return 0
+        count = 0
+        for users in runs_within(np.diff(self.offsets), CHUNK_SIZE):
+            offsets = self.offsets[users.start : users.stop + 1]
+            ticks = self.ticks[offsets[0] : offsets[-1]]
+            equals_previous = np.concatenate([[False], ticks[1:] == ticks[:-1], [False]])
+            equals_previous[offsets - offsets[0]] = False
+            count += int(np.count_nonzero(equals_previous[1:] | equals_previous[:-1]))
+        return count
+
     def histories(self, start: np.ndarray, stop: np.ndarray) -> Histories:
         """Ranges of the events, as the model reads them."""
         time = self.ticks if self.has_times else None
@@ -222,15 +264,21 @@ class Prepared:
             "kept": self.counts(),
             "dropped": self.notes["dropped"],
             "duplicates": self.notes["duplicates"],
+            "tied_events": self.tied_events,
             "columns": self.notes["columns"],
+            "types": self.notes["types"],
         }
+        table = self.notes["table"]
+        if table is not None:
+            kinds = {name: column["kind"] for name, column in table["columns"].items()}
+            summary["item_table"] = {**table, "columns": kinds}
         if self.notes["filtered"]:
             summary["filtered"] = self.notes["filtered"]
         return summary
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the events, ids and vectors. Runs store it, so its definition must never change."""
+        """A hash of the events, ids, vectors and item table. Runs store it, so it must never be redefined."""
         digest = hashlib.sha256(self.offsets.data)
         for name in sorted(self.events.column_names):
             for chunk in self.events[name].chunks:
@@ -239,6 +287,13 @@ class Prepared:
         hash_texts(digest, self.item_ids)
         if self.vectors is not None:
             digest.update(self.vectors.data)
+        if "in_table" in self.items.column_names:
+            digest.update(self.items["in_table"].to_numpy().data)
+        if "name" in self.items.column_names:
+            hash_texts(digest, self.items["name"])
+        if self.attributes is not None:  # the weights and the descriptions follow from the tokens
+            digest.update(self.attributes.offsets.data)
+            digest.update(self.attributes.tokens.data)
         return digest.hexdigest()
 
     def save(self, folder: Location) -> None:

@@ -1,4 +1,4 @@
-"""From a request to prepared data: read, filter, add item vectors, and store."""
+"""From a request to prepared data: read, filter, describe the items, and store."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distgrow.data import filters, ids, prepared, sources, vectors
+from distgrow.data import event_types, filters, ids, item_table, prepared, sources, vectors
 from distgrow.data.account import announce
 from distgrow.data.columns import Precedent
+from distgrow.data.describing import check_target_types
 from distgrow.data.encoding import encode_log
 from distgrow.data.executor import Executor
 from distgrow.data.prepared import Prepared
@@ -21,24 +22,35 @@ from distgrow.storage.files import Location
 __all__ = ["Executor", "ReadRequest", "keep", "prepare"]
 
 _ON_THREADS = Executor()
-_LISTED_TYPES = 20
 
 
 def prepare(
     request: ReadRequest, executor: Executor = _ON_THREADS, keep_duplicates: bool = False
 ) -> Prepared:
-    """Read a log, or open prepared data, and apply the request's filters and item vectors."""
+    """Read a log, or open prepared data, and apply the request's filters, item vectors and item table.
+
+    With `keep_duplicates` a log is read as it was before format 4: with its duplicates, and without types.
+    """
     data = read(request, executor, keep_duplicates)
-    return with_vectors(filtered(data, request.filters, executor), request, executor)
+    kept = with_vectors(filtered(data, request.filters, executor), request, executor)
+    check_target_types(kept, kept.notes["target_types"])
+    if kept.items is data.items and request.item_table is None:
+        return kept
+    return with_table(kept, item_table.stored_in(data), request, executor)
 
 
 def read(request: ReadRequest, executor: Executor, keep_duplicates: bool) -> Prepared:
     """The request's events before any filter. Those that their rating or type rules out have a `reason`."""
     locations = [files.locate(part) for part in sources.parts(request.log) if sources.is_named(part)]
-    for location in locations:
-        if prepared.is_prepared(location):
-            return _open_prepared(location, request, executor, keep_duplicates)
-    return _read_log(request, executor, keep_duplicates)
+    folder = next(filter(prepared.is_prepared, locations), None)
+    if folder is None:
+        data = _read_log(request, executor, keep_duplicates)
+    else:
+        data = _open_prepared(folder, request, executor, keep_duplicates)
+    notes = data.notes.copy()
+    notes["ties"] = request.settings.get("data.ties", notes["ties"])
+    notes["target_types"] = request.settings.get("data.target_types", notes["target_types"])
+    return replace(data, notes=notes)
 
 
 def _read_log(request: ReadRequest, executor: Executor, keep_duplicates: bool) -> Prepared:
@@ -47,13 +59,11 @@ def _read_log(request: ReadRequest, executor: Executor, keep_duplicates: bool) -
         for part, log in request.logs.items()
         for source in sources.find(log)
     ]
-    data, event_types = encode_log(chunk_sources, executor, keep_duplicates)
+    data = encode_log(chunk_sources, executor, keep_duplicates)
     # Inherited types are not checked: a day's events need not have all those that the days before had.
     if request.event_types is not None:
-        for name in request.filters.event_types:
-            if name not in event_types:
-                listed = ", ".join(map(repr, event_types[:_LISTED_TYPES]))
-                raise UserError(f"No event has the type {name!r}. The log's types include {listed}.")
+        event_types.check_present(data, request.filters.event_types)
+    data = event_types.without_types(data) if keep_duplicates else event_types.settled(data, request)
 
     notes = data.notes.copy()
     notes["separator"] = checked_separator(request.separator) or request.precedent.separator
@@ -69,16 +79,25 @@ def _open_prepared(
     data = prepared.load(folder)
 
     asked = request.filters
-    if request.event_types or (request.min_rating is not None and asked.min_rating is not None):
-        raise UserError(f"{folder} is prepared data, which has no ratings or event types to filter by.")
-    # Any filter by type or rating that is left was inherited, and the data must have passed it already.
-    if asked.event_types or asked.min_rating is not None:
-        passed = filters_of(data)
-        if set(asked.event_types) != set(passed.event_types) or asked.min_rating != passed.min_rating:
-            raise UserError(
-                f"{folder} was not prepared with the --event-types and --min-rating of the run. "
-                "Give its log instead."
-            )
+    if request.min_rating is not None and asked.min_rating is not None:
+        raise UserError(f"{folder} is prepared data, which has no ratings to filter by.")
+    if request.event_types and data.type is None:
+        raise UserError(f"{folder} is prepared data that has no event types to filter by.")
+    # Any other filter that the data cannot apply was inherited, and it must have passed that already.
+    passed = filters_of(data)
+    lacks_types = (
+        data.type is None and asked.event_types and set(asked.event_types) != set(passed.event_types)
+    )
+    lacks_ratings = asked.min_rating is not None and asked.min_rating != passed.min_rating
+    if lacks_types or lacks_ratings:
+        raise UserError(
+            f"{folder} was not prepared with the --event-types and --min-rating of the run. "
+            "Give its log instead."
+        )
+    if request.event_types:
+        event_types.check_present(data, asked.event_types)
+    if asked.event_types and data.type is not None:
+        data = event_types.with_others_marked(data, asked.event_types)
 
     may_have_duplicates = data.notes["duplicates"] is None
     if may_have_duplicates and not keep_duplicates:
@@ -114,6 +133,19 @@ def with_vectors(data: Prepared, request: ReadRequest, executor: Executor) -> Pr
     return vectors.extend_catalog(data, [], [*vectors.stored_in(data), given], executor.folder)
 
 
+def with_table(
+    data: Prepared, stored: list[item_table.ItemTable], request: ReadRequest, executor: Executor
+) -> Prepared:
+    """The data with the `stored` item tables, and with the rows of the request's on top."""
+    tables = list(stored)
+    if request.item_table is not None:
+        id_columns = data.notes["columns"].get("item", [])
+        tables.append(
+            item_table.read_table(request.item_table, data.item_ids, id_columns, data.notes["separator"])
+        )
+    return item_table.with_tables(data, tables, executor.folder) if tables else data
+
+
 def filters_of(data: Prepared) -> Filters:
     """The filters that the data has passed."""
     return Filters(**data.notes["filters"])
@@ -133,6 +165,10 @@ def keep(data: Prepared, folder: Location) -> dict[str, Any]:
     announce(data)
     if not prepared.is_prepared(folder):
         data.save(folder)
-    elif prepared.load(folder).fingerprint != data.fingerprint:
+    elif _identity(prepared.load(folder)) != _identity(data):
         raise UserError(f"{folder} holds other prepared data. Choose another --out.")
     return data.summary()
+
+
+def _identity(data: Prepared) -> tuple[str | None, ...]:
+    return data.fingerprint, data.notes["ties"], data.notes["target_types"]

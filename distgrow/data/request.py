@@ -23,7 +23,8 @@ LOW_RATING = 1
 OTHER_TYPE = 2
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _LONGEST_SEPARATOR = 4  # bytes
-_NOTED_TYPES = 20  # how many of a log's event types a message may list
+MOST_TYPES = 50  # a column with more values holds event types only if the user says so
+_TIES = ("basket", "order")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class ReadRequest:
             raise UserError("Give --valid and --test together.")
         if self.vector_column is not None and self.item_vectors is None:
             raise UserError("--vector-column goes with --item-vectors.")
+        if self.ties not in (None, *_TIES):
+            raise UserError(f"--ties must be {' or '.join(_TIES)}, not {self.ties!r}.")
 
     def __getattr__(self, name: str) -> Any:
         if name not in ReadOptions.__annotations__:
@@ -89,6 +92,25 @@ class ReadRequest:
         return replace(self.inherited, **given)
 
     @property
+    def settings(self) -> dict[str, str | None]:
+        """The settings of a run that the given options stand for."""
+        settings: dict[str, str | None] = {}
+        if self.ties is not None:
+            settings["data.ties"] = self.ties
+        if self.target_types is not None:
+            settings["data.target_types"] = joined_types(self.target_types)
+        return settings
+
+    @property
+    def named_types(self) -> list[str]:
+        """The event types to keep or to predict."""
+        return [*self.filters.event_types, *type_names(self.target_types or "")]
+
+    @property
+    def needs_types(self) -> bool:
+        return self.event_column is not None or bool(self.named_types)
+
+    @property
     def wanted(self) -> Wanted:
         """The columns that the reader is to find."""
         filters = self.filters
@@ -97,9 +119,7 @@ class ReadRequest:
             given["rating"] = self.rating_column
         elif self.rating_column is not None:
             raise UserError("--rating-column goes with --min-rating.")
-        # Types are read even without a filter, since a view and a purchase at one time are two events.
-        types_are_optional = self.event_column is None and not filters.event_types
-        given["event"] = columns.IF_THERE if types_are_optional else self.event_column
+        given["event"] = self.event_column if self.needs_types else columns.IF_THERE
         roles = {role: None if column is None else str(column) for role, column in given.items()}
         return Wanted(roles, checked_separator(self.separator), self.time_format, self.precedent)
 
@@ -152,7 +172,8 @@ class ReadRequest:
             reason[~high_enough] = LOW_RATING
         if "event" in table.column_names:
             codes, names = _event_types(table["event"])
-            notes.types = names[:_NOTED_TYPES] + [name for name in filters.event_types if name in names]
+            present = set(names) - {""}
+            notes.types = sorted(present)[: MOST_TYPES + 1] + sorted(present.intersection(self.named_types))
             # The last entry of each lookup table is for the code −1, a blank.
             if filters.event_types:
                 is_kept = np.array([name in filters.event_types for name in names] + [False])
@@ -167,6 +188,11 @@ def type_names(given: str | Sequence[str]) -> list[str]:
     parts = given.split(",") if isinstance(given, str) else given
     names = [str(part).strip().lower() for part in parts]
     return [name for name in names if name]
+
+
+def joined_types(given: str | Sequence[str]) -> str | None:
+    """Some types in one spelling, whatever their order and case. None if there are none."""
+    return ",".join(sorted(set(type_names(given)))) or None
 
 
 def _event_types(column: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:

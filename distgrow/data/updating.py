@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from distgrow.data import compatibility, preparing, vectors
-from distgrow.data.account import announce
+from distgrow.data import compatibility, item_table, preparing, vectors
+from distgrow.data.account import announce, announce_table
 from distgrow.data.executor import Executor
 from distgrow.data.joining import joined
 from distgrow.data.prepared import Prepared, PreparedNotes, empty_notes
@@ -21,10 +21,13 @@ def updated(
 
     # A user's repeats and an item's count are those of both logs, so those filters wait for the join.
     row_filters = replace(request.filters, drop_repeats=False, min_user_events=1, min_item_events=1)
-    new = preparing.filtered(preparing.read(request, executor, keep_duplicates), row_filters, executor)
+    new = preparing.read(request, executor, keep_duplicates)
+    tables = item_table.stored_in(old) + item_table.stored_in(new)
+    new = preparing.filtered(new, row_filters, executor)
     announce(new)
     compatibility.check_times(old, new)
     compatibility.check_ids(old, new)
+    compatibility.check_types(old, new)
     item_vectors = vectors.stored_in(old) + vectors.stored_in(new)
     notes = _joined_notes(old.notes, new.notes)
 
@@ -43,7 +46,10 @@ def updated(
         raise UserError("The log has no event that the run does not have already, or that its filters keep.")
 
     both = vectors.extend_catalog(both, [old.item_ids], item_vectors, executor.folder)
-    return preparing.with_vectors(both, request, executor)
+    both = preparing.with_vectors(both, request, executor)
+    both = preparing.with_table(both, tables, request, executor)
+    announce_table(both)
+    return both
 
 
 def _check_filters_are_known(old: Prepared, request: ReadRequest) -> None:
@@ -60,10 +66,14 @@ def _check_filters_are_known(old: Prepared, request: ReadRequest) -> None:
 def _joined_notes(old: PreparedNotes, new: PreparedNotes) -> PreparedNotes:
     """How the joined log counts as read: as the new one was, and otherwise as the old one."""
     notes = empty_notes()
-    notes["columns"] = new["columns"] or old["columns"]
+    notes["columns"] = old["columns"] | new["columns"]
     notes["names"] = new["names"] or old["names"]
     notes["separator"] = new["separator"] or old["separator"]
     notes["time_format"] = new["time_format"] or old["time_format"]
     notes["dates"] = new["dates"] or old["dates"]
     notes["duplicates"] = 0
+    notes["table"] = old["table"] or new["table"]  # the old columns keep their tokens
+    notes["types"] = sorted({*old["types"], *new["types"]})
+    notes["ties"] = new["ties"] or old["ties"]
+    notes["target_types"] = new["target_types"] or old["target_types"]
     return notes

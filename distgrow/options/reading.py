@@ -45,6 +45,12 @@ class ColumnOptions(TypedDict, total=False):
     separator: Separator
 
 
+class EventColumnOptions(ColumnOptions, total=False):
+    """How to find the columns of a log whose events may have types."""
+
+    event_column: Annotated[Column | None, _column("event types")]
+
+
 class FilterOptions(TypedDict, total=False):
     """Which events to keep."""
 
@@ -55,7 +61,6 @@ class FilterOptions(TypedDict, total=False):
         str | Sequence[str] | None, Flag("keep events of these types", "A,B", section="filters")
     ]
     rating_column: Annotated[Column | None, _column("ratings", section="filters")]
-    event_column: Annotated[Column | None, _column("event types", section="filters")]
     drop_repeats: Annotated[
         bool | None, Switch("keep only a user's first event of each item", default=None, section="filters")
     ]
@@ -67,7 +72,7 @@ class FilterOptions(TypedDict, total=False):
     ]
 
 
-class ReadOptions(ColumnOptions, FilterOptions, total=False):
+class ReadOptions(EventColumnOptions, FilterOptions, total=False):
     """How to read a log for training."""
 
     valid: Annotated[Log | None, Flag("your own validation events", "FILE")]

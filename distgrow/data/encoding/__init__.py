@@ -27,10 +27,8 @@ from distgrow.errors import UserError
 NO_ID = "no user or no item"  # why a row is dropped
 
 
-def encode_log(
-    sources: Sequence[ChunkSource], executor: Executor, keep_duplicates: bool = False
-) -> tuple[Prepared, list[str]]:
-    """The sources' events as prepared data, and the names of some of the event types among them."""
+def encode_log(sources: Sequence[ChunkSource], executor: Executor, keep_duplicates: bool = False) -> Prepared:
+    """The sources' events as prepared data."""
     chunks = read_chunks(sources, executor)
     _check_all_timed_or_none(chunks)
     reading = reader.Notes()
@@ -68,7 +66,8 @@ def encode_log(
     notes["dropped"] = dict(dropped)
     notes["problem"] = reading.problem
     notes["duplicates"] = None if keep_duplicates else duplicates
-    return Prepared(events, users, items, dropped.total(), notes), reading.types
+    notes["types"] = sorted(reading.types)
+    return Prepared(events, users, items, dropped.total(), notes)
 
 
 def _check_all_timed_or_none(chunks: list[StoredChunk]) -> None:

@@ -12,6 +12,7 @@ from distgrow.data.arrays import group_by, owners, stable_order
 from distgrow.data.encoding.chunks import ROLES, StoredChunk
 from distgrow.data.encoding.id_ranges import CodeMap, EncodedIds
 from distgrow.data.executor import Executor
+from distgrow.data.schema import NO_TYPE
 from distgrow.data.spill import BlockRef, SpillStore
 
 
@@ -112,7 +113,7 @@ def _encoded_events(plan: _ShufflePlan, task: _ShuffleTask) -> pa.Table:
         time = others[way] if way in own_ways else pa.nulls(chunk.rows)
         others = others.drop_columns(own_ways).add_column(0, "time", times.cast(time, dtype))
     if plan.has_types and not chunk.has_types:
-        others = others.append_column("type", [np.zeros(chunk.rows, np.uint32)])
+        others = others.append_column("type", [np.full(chunk.rows, NO_TYPE, np.uint32)])
 
     events = pa.table(codes | {name: others[name] for name in others.column_names})
     if any(codes[role].min() < 0 for role in ROLES):
@@ -140,8 +141,6 @@ def _sort_range(keep_duplicates: bool, store: SpillStore, task: _SortTask) -> So
     events = sort_by_user(events.select([*other_names, "item"]), user)
 
     repeated = np.empty(0, np.int64) if keep_duplicates else duplicates.find(events, owners(counts))
-    if "type" in events.column_names:  # it only tells duplicates apart
-        events = events.drop_columns("type")
     if len(repeated):
         counts -= np.bincount(owners(counts)[repeated], minlength=len(counts))
         keep = np.ones(len(events), bool)

@@ -41,6 +41,7 @@ def _inferred_notes(recorded: dict[str, Any], dropped_rows: int) -> dict[str, An
         ],
         "filtered": {},
         "vectors": None,
+        "table": None,
         "types": [],
         "ties": None,
         "target_types": None,
@@ -48,7 +49,7 @@ def _inferred_notes(recorded: dict[str, Any], dropped_rows: int) -> dict[str, An
 
 
 def keeps_duplicates(folder: Location) -> bool:
-    """Whether a run or a sweep began before format 4, and so must resume on events with their duplicates."""
+    """Whether a run or a sweep began before format 4, and so resumes with duplicates and without types."""
     for data in (folder / "data", folder / "shared" / "data"):
         for manifest in (data / "prepared.json", data / "lists.json"):
             if manifest.is_file():
