@@ -3,6 +3,8 @@
 An epoch shuffles the users, lays all their (event, next event) pairs end to end, and cuts that sequence into
 rows of one length. So every event but a user's first is a target once an epoch, however long the history,
 and a row may hold several users. A batch is a function of the seed and the step alone.
+
+A basket is read in another random order in each epoch.
 """
 
 from __future__ import annotations
@@ -14,9 +16,10 @@ from typing import TYPE_CHECKING, Generic
 import numpy as np
 from typing_extensions import TypeVar
 
-from distgrow.data import noise
+from distgrow.data import event_codes, noise
 from distgrow.data.arrays import containing, offsets_of
 from distgrow.data.histories import Histories
+from distgrow.data.visits import visit_bounds
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +31,8 @@ _COLUMNS = ("pairs", "segments", "weight", "keys")
 _FEATURE_PREFIX = "features."
 _RECENT_EVENTS = 10
 _RECENCY_POWER = 0.5
+# Primes above any basket's size, so that multiplying by one permutes the basket's places.
+_PRIMES = 2**31 - np.array([1, 19, 61, 69, 85, 99, 105, 151, 159, 171, 225, 249, 295, 325, 379, 399])
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,10 @@ def _recency_weight(later_events: np.ndarray) -> np.ndarray:
 class Batches:
     """The batch of every training step: about `size` targets over all workers, in rows of `length`."""
 
-    def __init__(self, histories: Histories, length: int, size: int, seed: int) -> None:
+    def __init__(
+        self, histories: Histories, length: int, size: int, seed: int, with_event_codes: bool = False
+    ) -> None:
+        self._with_event_codes = with_event_codes
         self._histories = histories
         self._length = length
         self._seed = seed
@@ -118,15 +126,29 @@ class Batches:
         pair = np.where(is_real, pair, rows[0] * self._length)
         segments = containing(self._first_pair, pair)
         histories = self._histories[self._users[segments]]
-        event = histories.start + pair - self._first_pair[segments]
+        place = histories.start + pair - self._first_pair[segments]
+        event = self._event_at(histories, place)
+        following = self._event_at(histories, place + 1)
 
-        recency = _recency_weight(histories.stop - 2 - event)
+        features = histories.features_at(event)
+        if self._with_event_codes:
+            features[event_codes.FEATURE] = event_codes.event_codes(histories, place, event, following)
+        recency = _recency_weight(histories.stop - 2 - place)
         return Batch(
-            pairs=histories.item[np.stack([event, event + 1])],
+            pairs=histories.item[np.stack([event, following])],
             segments=segments,
             weight=np.where(is_real, recency / self._mean_weight, 0).astype(np.float32),
             keys=noise.mix(noise.mix(pair, self._seed), step).view(np.int64),
             targets=targets,
             step=step,
-            features=histories.features_at(event),
+            features=features,
         )
+
+    def _event_at(self, histories: Histories, places: np.ndarray) -> np.ndarray:
+        """The events that this epoch reads at these places."""
+        if not histories.schema.baskets:
+            return places
+        start, stop = visit_bounds(histories, places)
+        key = (noise.mix(start, self._seed + (self._epoch << 31)) >> np.uint64(32)).astype(np.int64)
+        factor = _PRIMES[key % len(_PRIMES)]
+        return start + (factor * (places - start) + key // len(_PRIMES)) % (stop - start)

@@ -1,5 +1,7 @@
 """Id encoding: from a log's own ids to dense codes. An id's code is its index among the sorted ids."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -142,6 +144,32 @@ def search_right(sorted_ids: pa.Array, wanted: pa.Array) -> np.ndarray:
         is_reached = pc.less_equal(sorted_ids.take(candidate - 1), wanted).to_numpy(zero_copy_only=False)
         count = np.where(is_reached, candidate, count)
     return count
+
+
+def cast_where_exact(given: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Ids in another type, with null for those that it cannot hold."""
+    if given.type == dtype or not pa.types.is_integer(dtype):
+        return given.cast(dtype)
+    texts = given.cast(TEXT)
+    return pc.if_else(_fits(texts, dtype), texts, None).cast(dtype)
+
+
+@dataclass(frozen=True)
+class ExtendedIds:
+    """A catalog's ids, followed by a few more of the same type. The catalog is never copied."""
+
+    catalog: pa.Array
+    beyond: pa.Array
+
+    def __len__(self) -> int:
+        return len(self.catalog) + len(self.beyond)
+
+    def take(self, codes: np.ndarray) -> pa.Array:
+        is_beyond = codes >= len(self.catalog)
+        if not is_beyond.any():
+            return self.catalog.take(codes)
+        of_catalog = self.catalog.take(np.where(is_beyond, 0, codes))
+        return pc.if_else(is_beyond, self.beyond.take((codes - len(self.catalog)).clip(min=0)), of_catalog)
 
 
 class IdIndex:

@@ -16,7 +16,6 @@ from distgrow.reporting import console
 from distgrow.retrieval import planning, tasks
 from distgrow.retrieval.run import Run
 from distgrow.storage import files
-from distgrow.training import loop
 from distgrow.training.callbacks import Callback, callback_queue
 from distgrow.training.loop import TrainResult
 from distgrow.training.task import DataModule
@@ -65,7 +64,7 @@ def fit_run(
     with run.locked():
         if run.manifest.is_file():
             _store(run, settings, data_module)
-            result = loop.finished_result(run, tasks.task_of(run))
+            result = tasks.finished_result(run)
             if result is not None:
                 logger.info("This run has finished. Raise train.epochs or train.max_steps to train on.")
                 return result

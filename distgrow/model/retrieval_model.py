@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from distgrow.config import Settings
+from distgrow.data import event_codes
 from distgrow.data.arrays import chunk_slices
 from distgrow.data.batches import Batch
 from distgrow.data.histories import Histories
 from distgrow.distributed.communicator import Communicator
-from distgrow.distributed.transfer import upload_all
+from distgrow.distributed.transfer import upload, upload_all
 from distgrow.embedding.handle import ForwardPass, Handle
 from distgrow.embedding.items import ItemEmbedding
 from distgrow.embedding.kernels import AdagradArgs
@@ -23,6 +24,7 @@ from distgrow.model.custom_encoder import BUILT_IN, CustomEncoder
 from distgrow.model.encoder import Encoder
 from distgrow.model.heads import HEADS
 from distgrow.model.inputs import Inputs
+from distgrow.model.known_items import KnownItems
 from distgrow.model.ops import Ops, fused_ops, plain_ops
 from distgrow.partition.tree import Tree
 
@@ -40,10 +42,13 @@ class RetrievalModel(nn.Module):
     `update_table` trains it. Methods that read the table are collectives.
     """
 
-    def __init__(self, settings: Settings, tree: Tree, comm: Communicator) -> None:
+    def __init__(
+        self, settings: Settings, tree: Tree, comm: Communicator, known: KnownItems | None = None
+    ) -> None:
         super().__init__()
         self.settings = settings
         self.tree = tree
+        self.known = known or KnownItems(tree)
         self.device = comm.device
         head_class = HEADS[settings.model.head]
         self.embedding = ItemEmbedding(settings, tree, head_class.softmax_levels(tree), comm)
@@ -119,13 +124,26 @@ class RetrievalModel(nn.Module):
         return self.inputs.item_vectors(self.embedding.read(items), self.top)
 
     def encode(self, histories: Histories) -> Tensor:
-        """[histories, dim] user vectors."""
-        return self.embedding.map_histories(self._encode_padded, histories, self.settings.model.history)
+        """[histories, dim] user vectors, from the events of known items. With none, the vector is zero."""
+        most = self.settings.model.history
+        known = self.known.events_of(histories)
+        users = np.flatnonzero(known.lengths)
+        if len(users) == len(known):
+            return self.embedding.map_histories(self._encode_padded, known, most)
+        vectors = torch.zeros(len(known), self.table.dim, device=self.device)
+        if len(users):
+            encoded = self.embedding.map_histories(self._encode_padded, known[users], most)
+            vectors[upload(users, self.device)] = encoded.to(vectors.dtype)
+        return vectors
 
     def _encode_padded(self, histories: Histories) -> Tensor:
         events, is_real = histories.latest_events(self.settings.model.history)
+        features = histories.features_at(events)
+        if self.settings.model.event_features:
+            by_row = histories[np.arange(len(histories))[:, None]]
+            features[event_codes.FEATURE] = event_codes.event_codes(by_row, events, events, events + 1)
         items = self.embedding.read(histories.item[events])
-        x = self.inputs(items, self.top, upload_all(histories.features_at(events), self.device))
+        x = self.inputs(items, self.top, upload_all(features, self.device))
         return self.encoder(x, segments=is_real, last=True)[:, 0]  # the padding is a segment of its own
 
     def search(self, histories: Histories) -> Queries:
@@ -137,8 +155,8 @@ class RetrievalModel(nn.Module):
         self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest next items and their log probabilities, as `embedding.topk.top_k` gives them."""
-        left_out = histories if drop_seen else None
-        return top_k(self.table, self.search(histories), k, left_out, allowed)
+        left_out = self.known.events_of(histories) if drop_seen else None
+        return top_k(self.table, self.search(histories), k, left_out, self.known.rows_among(allowed))
 
 
 def _projected(chunks: Iterable[tuple[int, Tensor]], projection: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from distgrow.data import noise
-from distgrow.data.arrays import CHUNK_SIZE, chunk_slices, owners, runs_within
+from distgrow.data.arrays import CHUNK_SIZE, chunk_slices, offsets_of, owners, runs_within
 from distgrow.data.histories import Histories
 from distgrow.partition.tree import Tree
 
@@ -90,6 +90,21 @@ def _assign_by_features(cluster: np.ndarray, is_new: np.ndarray, features: np.nd
         cluster[items] = cluster[old[similarity.argmax(1)]]
 
 
+def without_items(tree: Tree, is_removed: np.ndarray) -> tuple[Tree, np.ndarray]:
+    """The tree without the items in a mask [items], and each of its rows' old row.
+
+    A cluster keeps its first row, so none is left empty.
+    """
+    is_kept = (tree.item < 0) | ~is_removed[tree.item]
+    is_kept[tree.start[:-1]] = True
+    new_row = offsets_of(is_kept)
+    parent = np.where(tree.parent >= 0, new_row[tree.parent], -1)
+    smaller = replace(
+        tree, start=new_row[tree.start], parent=parent, item=tree.item[is_kept], count=tree.count[is_kept]
+    )
+    return smaller, np.flatnonzero(is_kept)
+
+
 def extend_tree(
     tree: Tree, renumbered: np.ndarray, cluster: np.ndarray, counts: np.ndarray
 ) -> tuple[Tree, np.ndarray]:
@@ -97,14 +112,14 @@ def extend_tree(
 
     `renumbered` [old items] has the old items' new numbers. `cluster` and `counts` are [items].
     """
-    new_items = np.setdiff1d(np.arange(len(cluster), dtype=np.int32), renumbered, assume_unique=True)
+    old_item = np.where(tree.item >= 0, renumbered[tree.item], -1).astype(np.int32)
+    new_items = np.setdiff1d(np.arange(len(cluster), dtype=np.int32), old_item)
     new_items = new_items[np.argsort(cluster[new_items], kind="stable")]
     insert_at = tree.start[cluster[new_items] + 1]
     has_negative_rows = tree.item[-1] < 0
     if has_negative_rows:
         insert_at -= 1  # a ⊥ stays its cluster's last row
 
-    old_item = np.where(tree.item >= 0, renumbered[tree.item], -1).astype(np.int32)
     item = np.insert(old_item, insert_at, new_items)
     old_row = np.insert(np.arange(len(tree.item), dtype=np.int32), insert_at, -1)
     # A row moves on by the number of items that are inserted before it.

@@ -22,7 +22,7 @@ def mass_of(counts: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def _fork_safe_threads() -> Iterator[None]:
+def fork_safe_threads() -> Iterator[None]:
     """FAISS has an OpenMP pool of its own, whose threads a forked process lacks."""
     threads = faiss.omp_get_max_threads()
     if caller_state.is_forked():
@@ -71,7 +71,7 @@ def apportion(total: int, mass: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return shares
 
 
-@_fork_safe_threads()
+@fork_safe_threads()
 def fit_centroids(vectors: np.ndarray, mass: np.ndarray, clusters: int, seed: int, gpu: bool) -> np.ndarray:
     """Unit centroids [clusters, width] of `vectors` [items, width], which are weighted by `mass` [items]."""
     kmeans = faiss.Kmeans(
@@ -88,7 +88,7 @@ def fit_centroids(vectors: np.ndarray, mass: np.ndarray, clusters: int, seed: in
     return np.asarray(kmeans.centroids)
 
 
-@_fork_safe_threads()
+@fork_safe_threads()
 def assign(vectors: np.ndarray, mass: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     """Each item's cluster [items], such that none is far above the mean mass and none is empty.
 

@@ -52,6 +52,9 @@ class ProgressDisplay:
                 _show_validation(event)
             case "memory":
                 _show_rescorer(event)
+            case "catch-up":
+                logger.info(f"Learning the {event['events']:,} held-out events too.")
+                self._bar.update(self._bar_task, description="learning the held-out events", total=None)
             case "warning":
                 logger.warning("%s", event["text"])
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from distgrow.data.arrays import offsets_of, owners, ranges
 from distgrow.data.histories import Histories
+from distgrow.data.ids import ExtendedIds
 from distgrow.rerank.list_history import ListHistory
 from distgrow.rerank.lists import CodedIds, Lists
 from distgrow.rerank.reranker import LoadedReranker
@@ -27,7 +28,7 @@ class SecondStage:
         self,
         user_ids: pa.Array,
         histories: Histories,
-        item_ids: pa.Array,
+        item_ids: ExtendedIds,
         items: np.ndarray,
         scores: np.ndarray,
         k: int,
@@ -69,7 +70,7 @@ class SecondStage:
         return np.argsort(sort_key, axis=1)[:, :k]
 
     def _recent_history(
-        self, histories: Histories, candidates: np.ndarray, item_ids: pa.Array
+        self, histories: Histories, candidates: np.ndarray, item_ids: ExtendedIds
     ) -> ListHistory:
         """The events that the models can read. Only their items are renumbered, not the whole catalog."""
         stored = self._model.stored

@@ -3,6 +3,9 @@
 Two events of one user that are k ≤ `REACH` events apart count 1/k for each other's item. An item keeps each
 of its strongest neighbours as an *entry*: an int64 with the neighbour in its upper half, and in its lower
 half one byte for each kind of count.
+
+With baskets, k is the number of visits between the two events. Items of one basket count 1 for each other, as
+`SHORTLY_BEFORE`. Counts may also fade with the age of their events.
 """
 
 from collections.abc import Callable
@@ -18,6 +21,7 @@ from distgrow.jit.annotations import FloatArray, IntArray
 from distgrow.jit.compiling import HELPER, INLINE, kernel
 from distgrow.jit.top_list import insert
 from distgrow.partition.tree import Tree
+from distgrow.rescoring.recipe import Decay
 
 REACH = 5  # events
 NEIGHBOURS = 32  # that an item keeps
@@ -32,6 +36,12 @@ SHORTLY_BEFORE = 3
 KINDS = 4
 
 _FOUR_BITS = 15
+_TIES_SHIFT = 8
+_TIES_BITS = 2 * REACH
+_AGE_SHIFT = _TIES_SHIFT + _TIES_BITS
+_EVENT_SHIFT = _AGE_SHIFT + 8
+_AGE_SCALE = 32  # an age is kept in a byte, as this multiple of the half-lives. Older events do not count
+_WEIGHT_OF_AGE = 0.5 ** (np.arange(256) / _AGE_SCALE)
 _THREAD_TASKS = 16
 
 T = TypeVar("T")
@@ -40,8 +50,13 @@ T = TypeVar("T")
 class Occurrences(NamedTuple):
     """An inverted index of a log: item number n occurs at `places[offsets[n]:offsets[n + 1]]`.
 
-    A place is `event << 8 | before << 4 | after`. `before` and `after` count the events of the same user on
-    each side of the event, up to 15.
+    A place has these bit fields, from the highest down:
+
+        event    its index
+        age      8 bits; see `_AGE_SCALE`
+        ties     10 bits: which of the events from 4 before it to 5 after it are in their predecessor's basket
+        before   4 bits: how many events of its user come before it, up to 15
+        after    4 bits: and after it
     """
 
     events: IntArray  # [events] the item of each
@@ -49,9 +64,19 @@ class Occurrences(NamedTuple):
     offsets: IntArray
 
     @staticmethod
-    def of(training: Histories, number_of: IntArray, low: int, high: int) -> "Occurrences":
+    def of(
+        training: Histories, number_of: IntArray, low: int, high: int, decay: Decay | None = None
+    ) -> "Occurrences":
         """Index the items with `low <= number_of[item] < high`, under their number less `low`."""
-        log = (training.item, training.start, training.stop)
+        schema = training.schema
+        time = np.empty(0) if training.time is None else training.time
+        now = 0.0
+        age_per_tick = 0.0
+        if decay is not None and schema.seconds_per_tick is not None:
+            now = decay.now / schema.seconds_per_tick
+            age_per_tick = _AGE_SCALE * schema.seconds_per_tick / decay.half_life
+        log = (training.item, training.start, training.stop, time, schema.baskets, now, age_per_tick)
+
         # A counting sort in one array. Item n's count goes to [n + 2], so that after the running sum its
         # start is at [n + 1]. Writing its places moves that on to its end, which is the next item's start.
         cursors = np.zeros(high - low + 2, np.int64)
@@ -115,6 +140,10 @@ def _index_events(
     events: IntArray,
     start: IntArray,
     stop: IntArray,
+    time: np.ndarray,
+    baskets: bool,
+    now: float,
+    age_per_tick: float,
     number_of: IntArray,
     low: int,
     cursors: IntArray,
@@ -123,13 +152,39 @@ def _index_events(
     """Advance each item's cursor once for each of its events. Unless `places` is empty, write them there."""
     for user in range(len(start)):
         for event in range(start[user], stop[user]):
+            age = 0.0
+            if age_per_tick:
+                age = (now - time[event]) * age_per_tick
+                if not -1 < age < 256:
+                    continue
             number = number_of[events[event]] - low
             if 0 <= number < len(cursors):
                 if len(places):
                     before = min(_FOUR_BITS, event - start[user])
                     after = min(_FOUR_BITS, stop[user] - 1 - event)
-                    places[cursors[number]] = (event << 8) | (before << 4) | after
+                    ties = _ties_around(time, event, before, after) if baskets else 0
+                    fields = (int(age) << _AGE_SHIFT) | (ties << _TIES_SHIFT) | (before << 4) | after
+                    places[cursors[number]] = (event << _EVENT_SHIFT) | fields
                 cursors[number] += 1
+
+
+@numba.njit(**INLINE)
+def _ties_around(time: np.ndarray, event: int, before: int, after: int) -> int:
+    ties = 0
+    for offset in range(1 - min(REACH, before), 1 + min(REACH, after)):
+        if time[event + offset] == time[event + offset - 1]:
+            ties |= 1 << (offset + REACH - 1)
+    return ties
+
+
+@numba.njit(**INLINE)
+def _visits_apart(ties: int, offset: int) -> int:
+    """From an event's visit to that of the event at this offset from it, with the offset's sign."""
+    visits = abs(offset)
+    if ties:
+        for step in range(min(offset, 0) + 1, max(offset, 0) + 1):
+            visits -= (ties >> (step + REACH - 1)) & 1
+    return visits if offset > 0 else -visits
 
 
 @numba.njit(**INLINE)
@@ -151,10 +206,10 @@ def slot_of(keys: IntArray, size: int, item: int) -> int:
 
 
 @numba.njit(**INLINE)
-def _kind_of(offset: int) -> int:
-    if offset > 0:
-        return NEXT if offset == 1 else SOON_AFTER
-    return JUST_BEFORE if offset == -1 else SHORTLY_BEFORE
+def _kind_of(visits: int) -> int:
+    if visits > 0:
+        return NEXT if visits == 1 else SOON_AFTER
+    return JUST_BEFORE if visits == -1 else SHORTLY_BEFORE
 
 
 @numba.njit(**HELPER)
@@ -172,7 +227,9 @@ def tally(
     keys[:size] = -1
     found = 0
     for place in places:
-        event = place >> 8
+        event = place >> _EVENT_SHIFT
+        weight = _WEIGHT_OF_AGE[(place >> _AGE_SHIFT) & 255]
+        ties = (place >> _TIES_SHIFT) & ((1 << _TIES_BITS) - 1)
         before = min(REACH, (place >> 4) & _FOUR_BITS)
         after = min(REACH, place & _FOUR_BITS)
         for other in range(event - before, event + after + 1):
@@ -186,7 +243,8 @@ def tally(
                 neighbours[found] = item
                 counts[found] = 0
                 found += 1
-            counts[slots[slot, 1], _kind_of(other - event)] += 1 / abs(other - event)
+            visits = _visits_apart(ties, other - event)
+            counts[slots[slot, 1], _kind_of(visits)] += weight / max(1, abs(visits))
     return found
 
 

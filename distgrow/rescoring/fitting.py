@@ -1,121 +1,144 @@
-"""Fit the gate, by the likelihood of held-out events.
+"""Fit the gate, by the likelihood of held-out visits.
 
 Training events would mislead it. A training target is itself in the counts, and the network has learned it
 too, so the gate would come to trust both too much.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from distgrow.data.histories import Histories
+from distgrow.data.arrays import owners
+from distgrow.data.visits import Questions
 from distgrow.model.retrieval_model import RetrievalModel
-from distgrow.rescoring.gate import FOLDS, UNITS_PER_FOLD, Gate, rescored_logits
-from distgrow.rescoring.rescored import RescoredModel, Shortlists
-from distgrow.rescoring.transitions import Transitions
+from distgrow.rescoring.gate import Gate, rescored_logits
+from distgrow.rescoring.rescored import shortlists_of
+from distgrow.rescoring.shortlist import Sources
 
-MOST_EVENTS = 24_000  # that the gate learns from
-
-_STEPS = 300
-_BATCH = 256
+MOST_QUESTIONS = 16_000  # that the gate learns from
+FOLDS = 2  # a run's gate is the mean of one gate for each fold of the users
+UNITS_PER_FOLD = 31
+_MOST_STEPS = 400
+_LEAST_STEPS = 60
+_MOST_EPOCHS = 20
+_BATCH = 128
 _PEAK_LR = 0.01
 _BETAS = (0.9, 0.98)
 _WEIGHT_DECAY = 0.01
-_PENALTY = 5.0  # on the squared weights, against the loss summed over events
-_STANDARDISING_EVENTS = 2000  # from which the inputs' mean and spread are taken
+_PENALTY = 5.0  # on the squared weights, against the loss summed over questions
+_STANDARDISING_QUESTIONS = 1000  # from which the inputs' mean and spread are taken
 _LEAST_SPREAD = 0.05
+_LIST_LENGTH = 10  # a basket's items share its weight as they do in NDCG at this length
 
 
 @dataclass(frozen=True)
-class FittedGate:
-    """A gate, and the shortlists of the events that it was fitted to, scored with and without it."""
+class Examples:
+    """Questions with their shortlists, ready for a gate."""
 
-    gate: Gate
-    items: np.ndarray  # [events, places]
-    network_scores: np.ndarray  # [events, places]
-    rescored_scores: np.ndarray  # [events, places], each event's from a gate that has not seen that event
+    items: np.ndarray  # [questions, places]
+    scores: Tensor  # [questions, places] the network's log probabilities
+    inputs: Tensor  # [questions, places, inputs] in fp16
+    labels: Tensor  # [questions, places + 1] the weight of each place's answer, and then of all other answers
+    user: np.ndarray  # [questions]
 
-
-def fit_gate(
-    network: RetrievalModel, transitions: Transitions, chunks: Iterable[Histories], targets: np.ndarray
-) -> FittedGate | None:
-    """Fit a gate to events, given as their non-empty histories, a chunk at a time, and their `targets`.
-
-    Every worker calls this. Rank 0 does the fitting, and the others get None.
-    """
-    shortlists = _shortlists_on_rank0(RescoredModel(network, transitions, Gate()), chunks)
-    if shortlists is None:
-        return None
-    scores = torch.from_numpy(shortlists.scores)
-    gate, log_factors = _cross_fit(shortlists.inputs, scores, _labels(shortlists.items, targets))
-    return FittedGate(gate, shortlists.items, shortlists.scores, (scores + log_factors).numpy())
+    @torch.no_grad()
+    def rescored(self, gate: Gate, which: Tensor) -> Tensor:
+        """The scores of some questions under a gate."""
+        parts = [self.scores[part] + gate(self.inputs[part].float()) for part in which.split(_BATCH)]
+        return torch.cat([self.scores[:0], *parts])
 
 
 @torch.no_grad()
-def _shortlists_on_rank0(model: RescoredModel, chunks: Iterable[Histories]) -> Shortlists | None:
-    is_rank0 = model.network.table.comm.rank == 0
-    parts = []
-    for histories in chunks:
-        part = model.shortlists(histories, model.network.search(histories))
-        if is_rank0:
-            parts.append(part)
-    if not is_rank0:
+def examples_on_rank0(
+    network: RetrievalModel, sources: Sources, questions: Questions, chunks: Iterable[slice]
+) -> Examples | None:
+    """Every worker calls this, and all but the first get None. No history may be empty."""
+    items = []
+    scores = []
+    inputs = None
+    for chunk in chunks:
+        histories = questions.histories[chunk]
+        shortlists = shortlists_of(network, sources, histories, network.search(histories))
+        if network.comm.rank != 0:
+            continue
+        if inputs is None:
+            inputs = torch.empty(len(questions), *shortlists.inputs.shape[1:], dtype=torch.float16)
+        inputs[chunk] = shortlists.inputs
+        items.append(shortlists.items)
+        scores.append(shortlists.scores)
+    if inputs is None:
         return None
-    return Shortlists(
-        items=np.concatenate([part.items for part in parts]),
-        scores=np.concatenate([part.scores for part in parts]),
-        inputs=torch.cat([part.inputs for part in parts]),
-    )
+    all_items = np.concatenate(items)
+    labels = _labels(network, all_items, questions)
+    return Examples(all_items, torch.from_numpy(np.concatenate(scores)), inputs, labels, questions.user)
 
 
-def _labels(items: np.ndarray, targets: np.ndarray) -> Tensor:
-    """[events] each target's place on its shortlist, or the place after the last if it is not there."""
-    is_target = items == targets[:, None]
-    return torch.from_numpy(np.where(is_target.any(1), is_target.argmax(1), items.shape[1]))
+def _labels(network: RetrievalModel, items: np.ndarray, questions: Questions) -> Tensor:
+    """An answer that is neither shortlisted nor within the network's reach has no probability, and no label."""
+    answers = questions.answers.compact()
+    question = owners(answers.lengths)
+    is_reachable = network.known.contain(answers.item)
+    if not network.settings.data.keep_seen:
+        is_reachable &= ~np.isin(answers.keys(), questions.histories.keys())
+    is_answer = answers.contain(items)
+    shortlisted = (is_answer & network.known.contain(items)).sum(1)
+    elsewhere = np.bincount(question[is_reachable], minlength=len(items)) - shortlisted
+
+    ideal_gains = np.cumsum(1 / np.log2(np.arange(_LIST_LENGTH) + 2))
+    weight = 1 / ideal_gains[np.minimum(answers.lengths, _LIST_LENGTH) - 1]
+    return torch.from_numpy(np.column_stack([is_answer, elsewhere]) * weight[:, None]).float()
 
 
-def _cross_fit(inputs: Tensor, scores: Tensor, labels: Tensor) -> tuple[Gate, Tensor]:
-    """Fit one gate for each fold, to the events of the other folds. It overwrites `inputs`.
+def fit_gate(examples: Examples) -> tuple[Gate, np.ndarray]:
+    """Fit one gate for each fold of the users, to the questions of the other folds.
 
-    Returns the mean of the gates, and each event's log factors from the gate that has not seen it.
+    Returns the mean of the gates, and each question's scores under the gate that has not seen its user.
     """
-    sample = inputs[:_STANDARDISING_EVENTS][scores[:_STANDARDISING_EVENTS].isfinite()]
+    stride = max(1, len(examples.user) // _STANDARDISING_QUESTIONS)
+    sample = examples.inputs[::stride][examples.scores[::stride].isfinite()].float()
     centre = sample.mean(0).nan_to_num()
     spread = sample.std(0, correction=0).nan_to_num().clamp_min(_LEAST_SPREAD)
-    inputs.sub_(centre).div_(spread)
 
-    fold_of_event = torch.arange(len(labels)) % FOLDS
-    log_factors = torch.zeros_like(scores)
+    fold_of_question = torch.from_numpy(np.unique(examples.user, return_inverse=True)[1] % FOLDS)
+    has_label = examples.labels.sum(1) > 0
+    rescored = torch.empty_like(examples.scores)
     gates = []
     for fold in range(FOLDS):
-        other_events = torch.nonzero(fold_of_event != fold)[:, 0]
-        gate = _train(inputs, scores, labels, other_events, seed=fold)
-        with torch.no_grad():
-            log_factors[fold::FOLDS] = gate(inputs[fold::FOLDS])
-        gates.append(gate)
-    return Gate.mean_of(gates, centre, spread), log_factors
+        others = torch.nonzero((fold_of_question != fold) & has_label)[:, 0]
+        gates.append(_train(examples, others, centre, spread, seed=fold))
+        own = torch.nonzero(fold_of_question == fold)[:, 0]
+        rescored[own] = examples.rescored(gates[-1], own)
+    return Gate.mean_of(gates), rescored.numpy()
 
 
-def _train(inputs: Tensor, scores: Tensor, labels: Tensor, events: Tensor, seed: int) -> Gate:
-    """A new gate, trained on these `events` alone."""
-    gate = Gate(UNITS_PER_FOLD, seed)
-    if not len(events):
+def _train(examples: Examples, questions: Tensor, centre: Tensor, spread: Tensor, seed: int) -> Gate:
+    """A new gate, trained on these `questions` alone. Its weights are learned as if on standardised inputs."""
+    gate = Gate(len(centre), UNITS_PER_FOLD, seed)
+    if not len(questions):
         return gate
+    steps = int(np.clip(math.ceil(_MOST_EPOCHS * len(questions) / _BATCH), _LEAST_STEPS, _MOST_STEPS))
+    total_weight = examples.labels[questions].sum().item()
     generator = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(gate.parameters(), betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
-    for step in range(_STEPS):
-        batch = events[torch.randperm(len(events), generator=generator)[:_BATCH]]
-        logits = rescored_logits(scores[batch], gate(inputs.index_select(0, batch)))
+    for step in range(steps):
+        batch = questions[torch.randperm(len(questions), generator=generator)[:_BATCH]]
+        inputs = examples.inputs.index_select(0, batch).float()
+        log_factors = torch.func.functional_call(gate, gate.for_raw_inputs(centre, spread), inputs)
+        logits = rescored_logits(examples.scores[batch], log_factors)
+        labels = examples.labels[batch]
+        likelihood = (logits.log_softmax(1).nan_to_num(neginf=0) * labels).sum() / labels.sum()
         squared_weights = gate.weight.square().sum() + gate.out.square().sum()
-        penalty = _PENALTY / len(events) * squared_weights
-        loss = F.cross_entropy(logits, labels[batch]) + penalty
-        loss.backward()
+        (_PENALTY / total_weight * squared_weights - likelihood).backward()
         # The rate stays at its peak for half of the steps, and then falls to zero.
-        optimizer.param_groups[0]["lr"] = _PEAK_LR * min(1, 2 * (1 - step / _STEPS))
+        optimizer.param_groups[0]["lr"] = _PEAK_LR * min(1, 2 * (1 - step / steps))
         optimizer.step()
         optimizer.zero_grad()
+    with torch.no_grad():
+        gate.load_state_dict(gate.for_raw_inputs(centre, spread))
     return gate

@@ -2,6 +2,7 @@
 
 P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist
 and it is one elsewhere. The shortlist follows from the history alone, not from k or from any filter.
+An item that the network does not know can be on the shortlist of a user who has it in their history.
 """
 
 from dataclasses import dataclass
@@ -15,11 +16,14 @@ from distgrow.data.arrays import owners, stable_order
 from distgrow.data.histories import Histories
 from distgrow.embedding.queries import Queries
 from distgrow.embedding.topk import log_probabilities, top_k
+from distgrow.model.known_items import KnownItems
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
 from distgrow.rescoring.gate import Gate, gate_inputs, rescored_logits
-from distgrow.rescoring.shortlist import EVENTS, FROM_NETWORK, shortlist
-from distgrow.rescoring.transitions import Transitions
+from distgrow.rescoring.neighbours import EVENTS
+from distgrow.rescoring.shortlist import FROM_NETWORK, Sources
+
+_UNKNOWN_SCORE = -8.0  # stands for the log probability of an item that the network does not know
 
 
 class Shortlists(NamedTuple):
@@ -30,52 +34,75 @@ class Shortlists(NamedTuple):
     inputs: Tensor  # [users, places, INPUTS]
 
 
+def shortlists_of(
+    network: RetrievalModel, sources: Sources, histories: Histories, queries: Queries
+) -> Shortlists:
+    """`queries` are the network's, for these histories. This is a collective."""
+    known = network.known
+    keep_seen = bool(network.settings.data.keep_seen)
+    left_out = None if keep_seen else known.events_of(histories)
+    likeliest, likeliest_scores = top_k(network.table, queries, FROM_NETWORK, left_out, known.rows)
+    items, evidence = sources.shortlist(histories, known, likeliest, keep_seen)
+
+    others = items[:, FROM_NETWORK:]
+    known_others = known.or_none(others)
+    other_scores = log_probabilities(network.table, queries, known_others)
+    other_scores[others != known_others] = _UNKNOWN_SCORE
+    scores = np.concatenate([likeliest_scores, other_scores], 1)
+    return Shortlists(items, scores, gate_inputs(evidence, scores))
+
+
 @dataclass(frozen=True)
 class RescoredModel:
     """A network with its rescorer. It ranks as the network does, and its methods are collectives too."""
 
     network: RetrievalModel
-    transitions: Transitions
+    sources: Sources
     gate: Gate
-    # With item vectors, the network can score items that have no event. The counts say nothing of those.
-    has_item_vectors: bool = False
+    # With item vectors, the network can score items that have no event. A gate that has no evidence
+    # from the vectors must leave those as they are.
+    skips_cold_items: bool = False
 
     @property
     def tree(self) -> Tree:
         return self.network.tree
 
     @property
+    def known(self) -> KnownItems:
+        return self.network.known
+
+    @property
     def _shortlists_seen_items(self) -> bool:
         return bool(self.network.settings.data.keep_seen)
 
-    def shortlists(self, histories: Histories, queries: Queries) -> Shortlists:
-        """`queries` are the network's, for these histories."""
-        table = self.network.table
-        left_out = None if self._shortlists_seen_items else histories
-        likeliest, likeliest_scores = top_k(table, queries, FROM_NETWORK, left_out, self.tree.everything)
-        items, evidence = shortlist(self.transitions, histories, likeliest, self._shortlists_seen_items)
-        other_scores = log_probabilities(table, queries, items[:, FROM_NETWORK:])
-        scores = np.concatenate([likeliest_scores, other_scores], 1)
-        return Shortlists(items, scores, gate_inputs(evidence, scores))
-
     @torch.inference_mode()
     def top_k(
-        self, histories: Histories, k: int, drop_seen: bool, allowed: np.ndarray
+        self,
+        histories: Histories,
+        k: int,
+        drop_seen: bool,
+        allowed: np.ndarray,
+        allowed_beyond: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The likeliest items and their log probabilities [users, k], as from `RetrievalModel.top_k`."""
+        """The likeliest items and their log probabilities [users, k], as from `RetrievalModel.top_k`.
+
+        `allowed_beyond` is a mask of the items beyond the catalog, counted from its end. None allows all.
+        """
         queries = self.network.search(histories)
-        shortlists = self.shortlists(histories, queries)
+        shortlists = shortlists_of(self.network, self.sources, histories, queries)
         logits, log_normalizer = self._rescore(shortlists)
 
-        logits[(shortlists.items < 0) | ~allowed[self.tree.row[shortlists.items]]] = -np.inf
+        logits[~self._is_allowed(shortlists.items, allowed, allowed_beyond)] = -np.inf
         if drop_seen and self._shortlists_seen_items:
-            logits[_is_seen(shortlists.items, histories)] = -np.inf
+            logits[histories.contain(shortlists.items)] = -np.inf
         items, logits = _best(shortlists.items, logits, k)
 
         users = self._users_to_search_further(shortlists, logits[:, -1], drop_seen)
         if len(users):
-            left_out = _items_to_leave_out(shortlists.items[users], histories[users] if drop_seen else None)
-            other_items, other_logits = top_k(self.network.table, queries[users], k, left_out, allowed)
+            seen = self.known.events_of(histories[users]) if drop_seen else None
+            left_out = _items_to_leave_out(self.known.or_none(shortlists.items[users]), seen)
+            rows = self.known.rows_among(allowed)
+            other_items, other_logits = top_k(self.network.table, queries[users], k, left_out, rows)
             merged_items = np.hstack([items[users], other_items])
             merged_logits = np.hstack([logits[users], other_logits])
             items[users], logits[users] = _best(merged_items, merged_logits, k)
@@ -84,10 +111,21 @@ class RescoredModel:
         scores = np.where(np.isfinite(log_normalizer), logits - np.nan_to_num(log_normalizer), np.inf)
         return items, scores
 
+    def _is_allowed(
+        self, items: np.ndarray, allowed: np.ndarray, allowed_beyond: np.ndarray | None
+    ) -> np.ndarray:
+        catalog_size = len(self.tree.row)
+        is_beyond = items >= catalog_size
+        is_allowed = (items >= 0) & allowed[self.tree.row[np.where(is_beyond, 0, items)]]
+        is_allowed[is_beyond] = (
+            True if allowed_beyond is None else allowed_beyond[items[is_beyond] - catalog_size]
+        )
+        return is_allowed
+
     def _rescore(self, shortlists: Shortlists) -> tuple[np.ndarray, np.ndarray]:
         """The shortlisted items' logits [users, places], and the log-sum-exp [users, 1] of all items'."""
         log_factors = self.gate(shortlists.inputs)
-        if self.has_item_vectors:
+        if self.skips_cold_items:
             has_events = shortlists.inputs[..., EVENTS] > 0
             log_factors = log_factors * has_events
         logits = rescored_logits(torch.from_numpy(shortlists.scores), log_factors)
@@ -105,12 +143,6 @@ class RescoredModel:
         # Workers must agree on this, even if their processors round the gate differently.
         votes = self.network.table.comm.all_reduce(torch.from_numpy((~is_complete).astype(np.int32)))
         return np.flatnonzero(votes.numpy())
-
-
-def _is_seen(items: np.ndarray, histories: Histories) -> np.ndarray:
-    """[users, places] whether each item is in its user's history."""
-    users = np.arange(len(items))[:, None]
-    return np.isin((users << 32) | items, histories.keys())
 
 
 def _best(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

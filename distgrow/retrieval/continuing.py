@@ -50,30 +50,43 @@ def inherited(parent: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def inherit(run: Run, parent: Run) -> None:
-    """Write the run's tree and starting weights: the parent's, with rows for the new items."""
-    tree, source_rows = _grow_tree(run, parent)
-    folder = _whole_checkpoint(parent)
-    checksums = _write_grown_table(run, folder, source_rows)
-    dense_weights = checkpoint.dense_weights(folder, folder / checkpoint.SHARDS)
-    checksums |= tensors.write(run.start / checkpoint.DENSE, dense_weights)
-    tensors.write(run.tree_file, tree.arrays())
-    files.write_json(run.start_record, tensors.record_of([checksums]))
-
+    """Start from the model that the parent delivered."""
+    grow_from(run, parent.delivered)
     new_items = len(run.data.items) - len(parent.data.items)
     new_events = int(run.data.events["new"].to_numpy().sum())
     run.event_log.add("grown", items=new_items, events=new_events)
 
 
+def grow_from(run: Run, parent: Run) -> None:
+    """Write the run's tree and starting weights: the parent's, with rows for the new items."""
+    tree, source_rows = _grow_tree(run, parent)
+    folder = _whole_checkpoint(parent)
+    checksums = _write_grown_table(run, folder, source_rows, len(parent.tree.item))
+    dense_weights = checkpoint.dense_weights(folder, folder / checkpoint.SHARDS)
+    checksums |= tensors.write(run.start / checkpoint.DENSE, dense_weights)
+    tensors.write(run.tree_file, tree.arrays())
+    files.write_json(run.start_record, tensors.record_of([checksums]))
+
+
 def _grow_tree(run: Run, parent: Run) -> tuple[Tree, np.ndarray]:
-    """The parent's tree with the new items in its clusters, and each row's row in the parent, or −1."""
+    """The parent's tree with the new items in its clusters, and each row's row in the parent, or −1.
+
+    An item that the parent had no event of, and that has some now, is placed anew.
+    """
     data = run.data
-    parent_tree = parent.tree
-    parent_items = ids.IdIndex(data.item_ids).find(parent.data.item_ids)  # under their new numbers
+    parent_items = np.arange(len(data.items))  # under their new numbers
+    if data is not parent.data:
+        parent_items = ids.IdIndex(data.item_ids).find(parent.data.item_ids)
     counts = event_counts(run.split.training(data), len(data.items), Communicator())
+    was_cold = parent.tree.count[parent.tree.row] == 0
+    tree, kept_rows = growth.without_items(parent.tree, was_cold & (counts[parent_items] > 0))
+
+    item_rows = np.flatnonzero(tree.item >= 0)
     cluster = np.full(len(data.items), -1)
-    cluster[parent_items] = parent_tree.group[parent_tree.row]
-    cluster = growth.assign_new_items(cluster, run.split.learned(data), counts, data.vectors, parent_tree)
-    return growth.extend_tree(parent_tree, parent_items, cluster, counts)
+    cluster[parent_items[tree.item[item_rows]]] = tree.group[item_rows]
+    cluster = growth.assign_new_items(cluster, run.learned(), counts, data.content, tree)
+    grown, source_rows = growth.extend_tree(tree, parent_items, cluster, counts)
+    return grown, np.where(source_rows >= 0, kept_rows[source_rows], -1)
 
 
 def _whole_checkpoint(parent: Run) -> Location:
@@ -84,17 +97,19 @@ def _whole_checkpoint(parent: Run) -> Location:
     raise UserError(f"Every checkpoint of {parent.path} is damaged.")
 
 
-def _write_grown_table(run: Run, folder: Location, source_rows: np.ndarray) -> tensors.Checksums:
+def _write_grown_table(
+    run: Run, folder: Location, source_rows: np.ndarray, parent_rows: int
+) -> tensors.Checksums:
     """Copy the table in a checkpoint's `folder`, a file at a time, with the new rows in between."""
-    grown_row_of = np.flatnonzero(source_rows >= 0)
-    parent_rows = len(grown_row_of)
+    latest_source = np.maximum.accumulate(source_rows)
     manifest = rows_manifest(folder / checkpoint.SHARDS)
     generator = torch.Generator().manual_seed(run.settings.seed)
     checksums: tensors.Checksums = {}
     for parent_start, stored in tensors.read_rows(folder, manifest, 0, parent_rows):
         parent_end = parent_start + len(stored["weight"])
-        row_start = int(grown_row_of[parent_start]) if parent_start > 0 else 0
-        row_end = int(grown_row_of[parent_end]) if parent_end < parent_rows else len(source_rows)
+        row_start, row_end = np.searchsorted(latest_source, [parent_start, parent_end]).tolist()
+        if row_start == row_end:
+            continue
         chunk = _grow_chunk(stored, parent_start, source_rows[row_start:row_end], generator)
         checksums |= tensors.write(tensors.piece(run.start, row_start, row_end), chunk)
     return checksums

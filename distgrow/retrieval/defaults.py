@@ -58,6 +58,23 @@ def with_ties(settings: RequestedSettings, stored: Settings | None) -> Requested
     return cast(RequestedSettings, filled(settings, choices, stored))
 
 
+def for_catching_up(settings: Settings, tested: Histories, held_out: Histories) -> Settings:
+    """The settings with which a model that has learned the `tested` events learns the `held_out` ones."""
+    import os
+
+    targets = max(1, Sizes.of(held_out, 1).targets)
+    batch = min(settings.train.batch, _batch(Sizes(1, targets + 1, 1)))
+    f = float(os.environ.get("CU_LR", 0.5))
+    return settings.updated(
+        {
+            "train.batch": batch,
+            "train.epochs": min(settings.train.epochs, float(os.environ.get("CU_EP", 2))),
+            "train.lr": f * settings.train.lr,
+            "train.table_lr": float(os.environ.get("CU_TLR", 1)) * settings.train.table_lr,
+        }
+    )
+
+
 def for_sizes(settings: RequestedSettings, sizes: Sizes) -> Settings:
     """Fill in what follows from the sizes alone, for a plan of a log that may not exist yet."""
     return filled(settings, choose(settings, sizes))

@@ -10,6 +10,7 @@ from distgrow.data.prepared import Prepared
 from distgrow.distributed.communicator import Communicator
 from distgrow.embedding.topk import log_probabilities
 from distgrow.rerank.reranker import LoadedReranker
+from distgrow.retrieval.completing import Completer
 from distgrow.retrieval.loading import load_network
 from distgrow.retrieval.run import Run
 from distgrow.storage.run_folder import RunFolder
@@ -22,7 +23,8 @@ class RetrievalStage:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._network, self.step = load_network(run, Communicator())
+        self._network, self.step = load_network(run.delivered, Communicator())
+        self._complete = Completer(run.delivered)
         self.items = IdIndex(run.data.item_ids)
 
     @property
@@ -43,7 +45,7 @@ class RetrievalStage:
         has_history = histories.lengths > 0
         if has_history.any():
             candidates = items[has_history]
-            queries = self._network.search(histories[has_history])
+            queries = self._network.search(self._complete(histories)[has_history])
             predicted = np.maximum(log_probabilities(self._network.table, queries, candidates), _LEAST_SCORE)
             scores[has_history] = np.where(candidates >= 0, predicted, scores[has_history])
         return scores

@@ -1,43 +1,58 @@
 """From a request's ids to the numbers and histories that the model works with."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data.arrays import offsets_of
 from distgrow.data.histories import Histories
-from distgrow.data.ids import IdIndex
-from distgrow.data.prepared import Prepared
+from distgrow.data.ids import ExtendedIds, IdIndex, cast_where_exact
 from distgrow.errors import UserError
 from distgrow.messages import logger
+from distgrow.retrieval.completing import Completer
 from distgrow.retrieval.request import GivenHistories, Request
+from distgrow.retrieval.run import Run
+
+
+class Subjects(NamedTuple):
+    """Whom a request is for."""
+
+    user_ids: pa.Array
+    histories: Histories
+    item_ids: (
+        ExtendedIds  # the catalog, and then the histories' other items; null if its type cannot hold one
+    )
 
 
 class IdLookup:
     """A run's user ids, item ids and stored histories.
 
-    An id that the run does not know is passed over, with a warning unless the request is lenient.
+    With `keeps_unknown`, items that the run does not know stay in a history, numbered on from the catalog's
+    end. Any other id that it does not know is passed over, with a warning unless the request is lenient.
     """
 
-    def __init__(self, data: Prepared) -> None:
+    def __init__(self, run: Run, keeps_unknown: bool) -> None:
+        data = run.data
         self.users = IdIndex(data.user_ids)
         self.items = IdIndex(data.item_ids)
-        self.stored_histories = Histories(data.item, data.offsets[:-1], data.offsets[1:])
+        self.stored_histories = data.whole_histories()
+        self._catalog = ExtendedIds(data.item_ids, data.item_ids[:0])
+        self._keeps_unknown = keeps_unknown
+        self._complete = Completer(run)
 
-    def histories(self, request: Request) -> tuple[pa.Array, Histories]:
-        """The ids of the users whom a request is for, and their histories. An unknown user's is empty."""
+    def subjects(self, request: Request) -> Subjects:
+        """An unknown user's history is empty."""
         if request.histories is not None:
-            user_ids = request.histories.user_ids
-            histories = self._known_events(request.histories, request.lenient)
+            subjects = self._given(request.histories, request.lenient)
         elif request.users is not None:
-            user_ids, histories = self._stored_for(request.users)
+            subjects = Subjects(*self._stored_for(request.users), self._catalog)
         else:
-            user_ids = self.users.known
-            histories = self.stored_histories
+            subjects = Subjects(self.users.known, self.stored_histories, self._catalog)
         if not request.lenient:
-            _warn_of(histories.lengths == 0, "users have no known event, and get recently popular items.")
-        return user_ids, histories
+            is_empty = subjects.histories.lengths == 0
+            _warn_of(is_empty, "users have no known event, and get recently popular items.")
+        return subjects
 
     def known_items(self, item_ids: pa.Array, *, lenient: bool = False, needed: bool = False) -> np.ndarray:
         """The numbers of those items that are in the catalog. With `needed`, there must be one."""
@@ -64,13 +79,23 @@ class IdLookup:
         histories = self.stored_histories[users]
         return user_ids, replace(histories, stop=np.where(users < 0, histories.start, histories.stop))
 
-    def _known_events(self, given: GivenHistories, lenient: bool) -> Histories:
-        item = self.items.find(given.item_ids).astype(np.int32)[given.item]  # [events]
-        known = item >= 0
+    def _given(self, given: GivenHistories, lenient: bool) -> Subjects:
+        catalog = self.items.known
+        code = self.items.find(given.item_ids).astype(np.int32)
+        is_unknown = code < 0
+        unknown_ids = given.item_ids.filter(is_unknown).dictionary_encode()
+        code[is_unknown] = len(catalog) + unknown_ids.indices.to_numpy()
+        item_ids = ExtendedIds(catalog, cast_where_exact(unknown_ids.dictionary, catalog.type))
+
+        start = given.offsets[:-1]
+        stop = given.offsets[1:]
+        histories = Histories(code[given.item], start, stop, time=given.seconds, type=given.type)
+        is_known = histories.item < len(catalog)
         if not lenient:
-            _warn_of(~known, "events are of items that the model does not know.")
-        offsets = offsets_of(known)[given.offsets]
-        return Histories(item[known], offsets[:-1], offsets[1:])
+            _warn_of(~is_known, "events are of items that the model does not know.")
+        if not self._keeps_unknown:
+            histories = histories.where(is_known)
+        return Subjects(given.user_ids, self._complete(histories), item_ids)
 
 
 def _warn_of(affected: np.ndarray, what: str) -> None:

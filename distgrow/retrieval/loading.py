@@ -1,18 +1,13 @@
 """Open a run's model for ranking."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from distgrow.distributed.communicator import Communicator
 from distgrow.embedding.imputation import impute
 from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.rescoring import storage
+from distgrow.rescoring.rescored import RescoredModel
 from distgrow.retrieval.run import Run
 from distgrow.storage.run_folder import RECOMMENDER
 from distgrow.training import checkpoint
-
-if TYPE_CHECKING:
-    from distgrow.rescoring.rescored import RescoredModel
 
 
 def load_network(run: Run, comm: Communicator) -> tuple[RetrievalModel, int]:
@@ -20,10 +15,10 @@ def load_network(run: Run, comm: Communicator) -> tuple[RetrievalModel, int]:
     steps = checkpoint.delivered_steps(run.expect(RECOMMENDER))
     # The kernels that it trained with may not suit this machine.
     settings = run.settings.updated({"train.kernels": "auto"})
-    network = RetrievalModel(settings, run.tree, comm)
+    network = RetrievalModel(settings, run.tree, comm, run.known_items())
     step = checkpoint.load(run, steps, network)
-    if run.data.vectors is not None:
-        impute(network.table, run.data.vectors)
+    if run.data.content is not None:
+        impute(network.table, run.data.content)
     return network, step
 
 
@@ -31,6 +26,5 @@ def with_rescorer(run: Run, network: RetrievalModel) -> RetrievalModel | Rescore
     """What the run recommends with: the network, and its rescorer if validation found that better."""
     if not run.rescorer_report().get("used"):
         return network
-    from distgrow.rescoring import storage  # it needs Numba, which the network alone may not
 
-    return storage.load(run, network, has_item_vectors=run.data.vectors is not None)
+    return storage.load(run, network, run.data)

@@ -24,7 +24,7 @@ def partition(run: Run, comm: Communicator) -> None:
         checksums.update(tensors.write_rows(run.start, first_row, {"vectors": vectors}))
 
     tree = build_catalog(
-        run.split.training(run.data), len(run.data.items), run.settings, comm, write_vectors, run.data.vectors
+        run.split.training(run.data), len(run.data.items), run.settings, comm, write_vectors, run.data.content
     )
     manifest = tensors.record_of(comm.run_on_all(lambda: checksums))
     run.release_pages()

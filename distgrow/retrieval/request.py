@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from distgrow.data import account, ids, preparing, sources
+from distgrow.data import account, clocks, describing, ids, preparing, sources
+from distgrow.data.prepared import Prepared
 from distgrow.data.request import ReadRequest
 from distgrow.errors import UserError
 from distgrow.options.commands import RequestOptions
@@ -22,6 +23,8 @@ class GivenHistories:
     item_ids: pa.Array
     item: np.ndarray  # [events] positions in `item_ids`, each user's from the oldest on
     offsets: np.ndarray  # [users + 1]
+    seconds: np.ndarray | None = None  # [events]; plain numbers are taken as they are
+    type: np.ndarray | None = None  # [events]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def read_request(run: Run, users: Ids | None, k: int, options: RequestOptions) -
     return Request(
         k,
         users=None if users is None else read_ids(users, "user", reading),
-        histories=None if history is None else _read_histories(reading),
+        histories=None if history is None else _read_histories(run, reading),
         items=None if items is None else read_ids(items, "item", reading),
         exclude=None if exclude is None else read_ids(exclude, "item", reading),
         keep_seen=options["keep_seen"],
@@ -82,7 +85,18 @@ def read_ids(given: Ids, role: str, reading: ReadRequest) -> pa.Array:
     return ids.listed(column, role)
 
 
-def _read_histories(reading: ReadRequest) -> GivenHistories:
+def _read_histories(run: Run, reading: ReadRequest) -> GivenHistories:
     log = preparing.prepare(reading)
     account.announce_dropped(log)
-    return GivenHistories(log.user_ids, log.item_ids, log.item, log.offsets)
+    if not _has_comparable_times(log, run.data):
+        return GivenHistories(log.user_ids, log.item_ids, log.item, log.offsets, type=log.type)
+    log = describing.with_sorted_baskets(describing.described(log, run.settings.data), None)
+    seconds = log.ticks.astype(np.float64) * (log.schema.seconds_per_tick or 1.0)
+    return GivenHistories(log.user_ids, log.item_ids, log.item, log.offsets, seconds, log.type)
+
+
+def _has_comparable_times(log: Prepared, learned: Prepared) -> bool:
+    """Whether both have dates, or both have other numbers. If not, the log's times only give its order."""
+    if not (log.has_times and learned.has_times):
+        return False
+    return (clocks.ticks_per_second(log.time) is None) == (clocks.ticks_per_second(learned.time) is None)

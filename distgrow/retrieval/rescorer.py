@@ -1,28 +1,30 @@
-"""The last stage of a recommender's training: make its rescorer, and judge it on the validation events."""
+"""The last stage of a recommender's training: make its rescorer, and judge it on the validation visits."""
 
 import time
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from distgrow.data import outliers
+from distgrow.data.visits import Questions
 from distgrow.distributed.communicator import Communicator
 from distgrow.host_memory import release_memory, reuse_memory
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.rescoring import fitting, storage
+from distgrow.rescoring.content import SIMILAR_ITEMS
 from distgrow.rescoring.gate import Gate
-from distgrow.rescoring.transitions import Transitions
+from distgrow.rescoring.recipe import Recipe, pace_of, type_weights_of
+from distgrow.rescoring.shortlist import Sources
 from distgrow.retrieval.evaluation import metrics
 from distgrow.retrieval.loading import load_network
-from distgrow.retrieval.run import Run
+from distgrow.retrieval.run import CaughtUpRun, Run
 from distgrow.retrieval.top_k import chunks
-from distgrow.storage import locks
+from distgrow.storage import locks, tensors
 from distgrow.training.checkpoint import delivered_steps
-
-_CHUNK_AS_FOR_K = 2048  # a user's evidence takes about as much room as a list of this many items
 
 
 class Verdict(TypedDict):
-    """What validation made of the rescorer. It has no metrics if no validation event has a history."""
+    """What validation made of the rescorer. It has no metrics if no validation visit has a history."""
 
     mixture: NotRequired[dict[str, float]]  # the metrics with the rescorer
     network: NotRequired[dict[str, float]]  # and without it
@@ -39,17 +41,17 @@ def lacks_rescorer(run: Run) -> bool:
 def add_rescorer(run: Run, comm: Communicator) -> None:
     """Count, fit the gate, and store both with the verdict. Every worker calls this."""
     started = time.perf_counter()
+    recipe = _recipe_for(run)
     # Counting takes about as much memory as the table, so the network is loaded after it.
-    run.release_pages()
-    release_memory()
-    manifest = storage.write_counts(run, run.tree, run.split.training(run.data), comm)
-    run.release_pages()
-    release_memory()
+    manifest = _count(run, recipe, comm)
+    if recipe.content:
+        manifest["checksums"] |= comm.run_on_rank0(lambda: _find_similar(run))
     network, step = load_network(run, comm)
-    gate, verdict = _fit_and_judge(run, network, storage.open_counts(run, manifest, network.table))
+    sources = storage.open_sources(run, manifest, network.table, run.data)
+    gate, verdict = _fit_and_judge(network, sources, run.validation_questions())
 
     def commit() -> None:
-        locks.check(run.path, run.token)
+        locks.check(run.lock_folder, run.token)
         storage.commit(run, manifest, gate, {**verdict, "step": step})
         run.event_log.add("memory", step=step, **verdict, seconds=time.perf_counter() - started)
 
@@ -57,32 +59,63 @@ def add_rescorer(run: Run, comm: Communicator) -> None:
     reuse_memory()
 
 
-def _fit_and_judge(run: Run, network: RetrievalModel, transitions: Transitions) -> tuple[Gate, Verdict]:
-    """Every worker calls this. Only rank 0 gets the fitted gate and the real verdict."""
-    questions = run.validation_questions()[: fitting.MOST_EVENTS]
-    histories = questions.histories
-    targets = questions.answers.item[questions.answers.start]
-    # An empty history gets popular items, with or without the rescorer.
-    has_history = histories.lengths > 0
-    histories = histories[has_history]
-    targets = targets[has_history]
+def carry_rescorer_over(run: CaughtUpRun, comm: Communicator) -> None:
+    """Count all events, under the tested model's gate and verdict. Every worker calls this."""
+    tested = run.tested
+    report = tested.rescorer_report()
+    recipe = storage.read_recipe(report)
+    manifest = _count(run, recipe, comm)
 
-    fitted = None
-    if len(targets):
-        history_chunks = (histories[chunk] for chunk in chunks(histories, _CHUNK_AS_FOR_K))
-        fitted = fitting.fit_gate(network, transitions, history_chunks, targets)
-    if fitted is None:
-        return Gate(), Verdict(used=False)
+    def commit() -> None:
+        locks.check(run.lock_folder, run.token)
+        if recipe.content:
+            manifest["checksums"] |= storage.write_similar(run, storage.read_similar(tested))
+        storage.commit(run, manifest, storage.read_gate(tested), report | {"step": delivered_steps(run)[0]})
 
-    rescored = _shortlist_metrics(fitted.items, fitted.rescored_scores, targets)
-    alone = _shortlist_metrics(fitted.items, fitted.network_scores, targets)
-    is_better = rescored[metrics.HEADLINE] > alone[metrics.HEADLINE]
-    return fitted.gate, Verdict(mixture=rescored, network=alone, used=is_better)
+    comm.run_on_rank0(commit)
+    reuse_memory()
 
 
-def _shortlist_metrics(items: np.ndarray, scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    from distgrow.data.histories import Histories
-
-    return metrics.means(
-        metrics.hits_in(items, scores, Histories.packed(targets, np.ones(len(targets), int)))
+def _recipe_for(run: Run) -> Recipe:
+    data = run.data
+    return Recipe(
+        pace=pace_of(outliers.usual_events(data)),
+        history=True,
+        # Where the held-out events lie anywhere in time, the counts' newest moment means nothing to them.
+        trends=run.split.cut is not None,
+        content=data.content is not None,
+        type_weights=type_weights_of(run.split.training(data)),
     )
+
+
+def _count(run: Run, recipe: Recipe, comm: Communicator) -> dict[str, Any]:
+    now = run.learned_until
+    run.release_pages()
+    release_memory()
+    manifest = storage.write_counts(run, run.tree, run.split.training(run.data), recipe, now, comm)
+    run.release_pages()
+    release_memory()
+    return manifest
+
+
+def _find_similar(run: Run) -> tensors.Checksums:
+    from distgrow.partition.similar import similar_items  # it loads FAISS
+
+    assert run.data.content is not None
+    return storage.write_similar(run, similar_items(run.data.content, SIMILAR_ITEMS))
+
+
+def _fit_and_judge(network: RetrievalModel, sources: Sources, questions: Questions) -> tuple[Gate, Verdict]:
+    """Every worker calls this. Only rank 0 gets the fitted gate and the real verdict."""
+    # An empty history gets popular items, with or without the rescorer.
+    questions = questions[np.flatnonzero(questions.histories.lengths)[: fitting.MOST_QUESTIONS]]
+    examples = fitting.examples_on_rank0(network, sources, questions, chunks(questions.histories, k=1))
+    if examples is None:
+        return Gate(inputs=1, units=1), Verdict(used=False)
+
+    gate, rescored_scores = fitting.fit_gate(examples)
+    network_scores = np.where(network.known.contain(examples.items), examples.scores.numpy(), -np.inf)
+    rescored = metrics.means(metrics.hits_in(examples.items, rescored_scores, questions.answers))
+    alone = metrics.means(metrics.hits_in(examples.items, network_scores, questions.answers))
+    is_better = rescored[metrics.HEADLINE] > alone[metrics.HEADLINE]
+    return gate, Verdict(mixture=rescored, network=alone, used=is_better)

@@ -12,13 +12,16 @@ from torch import Tensor
 from distgrow.data import outliers, prepared
 from distgrow.data.batches import Batches
 from distgrow.data.describing import described
-from distgrow.data.split import Split
+from distgrow.data.histories import Histories
+from distgrow.data.split import Split, nothing_held_out, with_rehearsal
 from distgrow.data.visits import Questions, questions_of
+from distgrow.model.known_items import KnownItems
 from distgrow.partition.tree import Tree
 from distgrow.storage import tensors
 from distgrow.storage.files import Location
 from distgrow.storage.migrations.runs import rows_manifest
 from distgrow.storage.run_folder import RECOMMENDER, RunFolder
+from distgrow.training.checkpoint import has_caught_up
 
 
 class Run(RunFolder):
@@ -51,7 +54,7 @@ class Run(RunFolder):
     @cached_property
     def delivered(self) -> Run:
         """The run whose model recommends: the one that has caught up, or else this one, which was tested."""
-        return self
+        return CaughtUpRun.of(self) if has_caught_up(self) else self
 
     @cached_property
     def learned_until(self) -> float | None:
@@ -69,10 +72,24 @@ class Run(RunFolder):
         questions = questions_of(self.data, self.split.valid)
         return questions[np.random.default_rng(seed).permutation(len(questions))]
 
+    def learned(self) -> Histories:
+        """The events that its batches are made of."""
+        return self.split.learned(self.data)
+
+    def known_items(self) -> KnownItems:
+        """A model that is tested before it catches up must not know which items the held-out events bring."""
+        data = self.settings.data
+        if data.holdout != "end" and not data.catch_up:
+            return KnownItems(self.tree)
+        has_events = self.tree.count[self.tree.row] > 0
+        return KnownItems(self.tree, has_events | self.data.is_described)
+
     def batches(self) -> Batches:
         settings = self.settings
-        histories = self.split.learned(self.data)
-        return Batches(histories, settings.model.history, settings.train.batch, settings.seed)
+        model = settings.model
+        return Batches(
+            self.learned(), model.history, settings.train.batch, settings.seed, model.event_features
+        )
 
     def starting_vectors(self, row_start: int, row_end: int) -> Iterator[tuple[int, Tensor]]:
         """The vectors that these rows start from, in chunks, each with the number of its first row.
@@ -93,3 +110,45 @@ class Run(RunFolder):
         mapped = tensors.Mapped(location, private=self.private)
         self._mapped_files.append(mapped)
         return mapped.arrays()
+
+
+class CaughtUpRun(Run):
+    """The part of a run that goes on from the tested model, and learns the held-out events too.
+
+    It has a tree, checkpoints and a rescorer of its own. Its events, its lock and its log are the tested run's.
+    """
+
+    tested: Run
+
+    @staticmethod
+    def of(tested: Run) -> CaughtUpRun:
+        run = CaughtUpRun(tested.caught_up, tested.token, private=tested.private)
+        run.tested = tested
+        run.manifest = tested.manifest
+        run.data_folder = tested.data_folder
+        run.lock_folder = tested.lock_folder
+        run.stop_request = tested.stop_request
+        return run
+
+    @cached_property
+    def data(self) -> prepared.Prepared:
+        return self.tested.data
+
+    @cached_property
+    def split(self) -> Split:
+        return nothing_held_out(self.data)
+
+    @cached_property
+    def delivered(self) -> Run:
+        return self
+
+    def learned(self) -> Histories:
+        """The held-out events, each user's with a few before them."""
+        return with_rehearsal(self.split.training(self.data), self.tested.split.train_stop)
+
+    def known_items(self) -> KnownItems:
+        return KnownItems(self.tree)
+
+    def release_pages(self) -> None:
+        super().release_pages()
+        self.tested.release_pages()

@@ -142,7 +142,7 @@ class RetrievalTask:
         return self.run.batches()
 
     def network(self, comm: Communicator) -> RetrievalModel:
-        return RetrievalModel(self.run.settings, self.run.tree, comm)
+        return RetrievalModel(self.run.settings, self.run.tree, comm, self.run.known_items())
 
     def initialise(self, network: RetrievalModel) -> None:
         is_continued = self.run.data.new is not None

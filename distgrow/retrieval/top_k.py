@@ -1,19 +1,17 @@
 """Top-k lists for any number of histories, in bounded memory. Evaluation and recommendation share it."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from distgrow.data.arrays import largest
 from distgrow.data.histories import Histories
 from distgrow.model.retrieval_model import RetrievalModel
+from distgrow.rescoring.rescored import RescoredModel
 
-if TYPE_CHECKING:
-    from distgrow.rescoring.rescored import RescoredModel
 
 # About the most that a chunk holds.
-_CHUNK_USERS = 4096
+_CHUNK_USERS = 1024
 _CHUNK_EVENTS = 1 << 23
 _CHUNK_RESULTS = 1 << 21
 
@@ -35,7 +33,7 @@ class TopK:
 
     def __init__(
         self,
-        model: "RetrievalModel | RescoredModel",
+        model: RetrievalModel | RescoredModel,
         items: np.ndarray | None = None,
         excluded: np.ndarray | None = None,
         popularity: Callable[[], np.ndarray] | None = None,
@@ -53,8 +51,13 @@ class TopK:
         # The longest popular list so far.
         self._popular = (np.empty(0, np.int64), np.empty(0))
 
-    def rank(self, histories: Histories, k: int, drop_seen: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Items and their log probabilities, [histories, k]. −1 pads a list whose candidates ran out."""
+    def rank(
+        self, histories: Histories, k: int, drop_seen: bool, allowed_beyond: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Items and their log probabilities, [histories, k]. −1 pads a list whose candidates ran out.
+
+        `allowed_beyond` is a mask of the histories' items beyond the catalog, counted from its end.
+        """
         items = np.full((len(histories), k), -1)
         scores = np.full((len(histories), k), -np.inf, np.float32)
         users = np.flatnonzero(histories.lengths > 0)
@@ -65,8 +68,12 @@ class TopK:
         if len(users) > 0:
             # Users whose last items are neighbours read the same rows, while those are in cache.
             last_items = histories.item[histories.stop[users] - 1]
-            users = users[np.argsort(self._model.tree.row[last_items])]
-            items[users], scores[users] = self._model.top_k(histories[users], k, drop_seen, self._allowed)
+            users = users[np.argsort(self._model.tree.row.take(last_items, mode="clip"))]
+            search = (histories[users], k, drop_seen, self._allowed)
+            if isinstance(self._model, RescoredModel):
+                items[users], scores[users] = self._model.top_k(*search, allowed_beyond)
+            else:
+                items[users], scores[users] = self._model.top_k(*search)
         return items, scores
 
     def _most_popular(self, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +82,7 @@ class TopK:
         if len(items) < k:
             tree = self._model.tree
             counts = tree.count[tree.row] + 1 if self._popularity is None else self._popularity()
-            allowed = self._allowed[tree.row]  # [items]
+            allowed = self._model.known.rows_among(self._allowed)[tree.row]  # [items]
             items = largest(np.where(allowed, counts, 0), k)
             items = items[allowed[items]]
             log_shares = np.log(counts[items] / counts.sum(dtype=np.float64))

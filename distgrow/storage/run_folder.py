@@ -31,6 +31,7 @@ class RunFolder:
 
     def __post_init__(self) -> None:
         self.path = files.absolute(self.path)
+        self.lock_folder = self.path
         self.manifest = self.path / "run.json"
         self.log = self.path / "train.log"
         self.progress = self.path / "progress.jsonl"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -98,7 +99,7 @@ def save(run: RunFolder, state: State, network: Sharded, optimizer: dict[str, Te
     comm = table.comm
 
     def write() -> tensors.Checksums:
-        locks.check(run.path, run.token)
+        locks.check(run.lock_folder, run.token)
         written = tensors.write_rows(folder, table.row_start, network.sharded_state())
         if comm.rank == 0:
             written |= tensors.write(folder / DENSE, network.state_dict())
@@ -106,7 +107,7 @@ def save(run: RunFolder, state: State, network: Sharded, optimizer: dict[str, Te
         return written
 
     def commit(written: list[tensors.Checksums]) -> None:
-        locks.check(run.path, run.token)
+        locks.check(run.lock_folder, run.token)
         files.write_json(folder / SHARDS, tensors.record_of(written))
         write_state(run, state)
         keep_only(run, state.step, state.best_step, before.step, before.best_step)
@@ -116,7 +117,7 @@ def save(run: RunFolder, state: State, network: Sharded, optimizer: dict[str, Te
         comm.run_on_rank0(partial(commit, written))
     except (UserError, OSError) as error:
         with suppress(OSError, UserError):
-            locks.check(run.path, run.token)
+            locks.check(run.lock_folder, run.token)
             if comm.rank == 0 and not (folder / _STATE).exists():
                 files.remove(folder)
         kept = f"The checkpoint of step {before.step:,} is unharmed, and the" if before.step else "The"
@@ -137,7 +138,7 @@ def keep_only(run: RunFolder, *steps: int | None) -> None:
 
 def go_back_to(run: RunFolder, state: State) -> None:
     """Drop what lies beyond a checkpoint: damaged ones, and one that a crash left unfinished."""
-    locks.check(run.path, run.token)
+    locks.check(run.lock_folder, run.token)
     if read_state(run).step != state.step:
         files.write_json(run.checkpoints / _STATE, asdict(state))
     begun = (int(folder.name.removeprefix("step-")) for folder in run.checkpoints.glob("step-*"))
@@ -206,6 +207,20 @@ def identity(run: RunFolder) -> str:
     return hashlib.sha256(f"{run.fingerprint} {run.settings.seed} {step}".encode() + weights).hexdigest()
 
 
+def tested_identity(run: RunFolder) -> str:
+    """A hash of all that catching up starts from: the run's model, with its rescorer."""
+    rescorer = json.dumps(run.rescorer_report().get("checksums"), sort_keys=True)
+    return hashlib.sha256(f"{identity(run)} {rescorer}".encode()).hexdigest()
+
+
+def has_caught_up(run: RunFolder) -> bool:
+    """Whether the run has a finished model that goes on from its present one to the held-out events."""
+    if not run.settings.data.catch_up or not run.catch_up_record.is_file():
+        return False
+    record = files.read_json(run.catch_up_record)
+    return bool(record["finished"] and record["tested"] == tested_identity(run))
+
+
 def unfinished_because(run: RunFolder) -> str | None:
     """Why a run's model is not yet the one that its training will deliver."""
     delivered = delivered_steps(run)[0]
@@ -214,6 +229,8 @@ def unfinished_because(run: RunFolder) -> str | None:
         return f"has trained {state.step:,} of its {state.end:,} steps"
     if run.wants_rescorer and run.rescorer_report().get("step") != delivered:
         return "has yet to get its transition memory"
+    if run.settings.data.catch_up and run.shared is None and not has_caught_up(run):
+        return "has yet to learn its held-out events"
     return None
 
 
@@ -235,5 +252,5 @@ def delivered_steps(run: RunFolder) -> list[int]:
     """The checkpoint that is the run's model (the best on validation, or else the latest), then the rest."""
     found = states(run)
     if not found:
-        raise UserError(f"{run.path} has no checkpoint yet. RunFolder its `distgrow train` command again.")
+        raise UserError(f"{run.path} has no checkpoint yet. Run its `distgrow train` command again.")
     return [found[0].best_step or found[0].step, *(state.step for state in found)]

@@ -179,7 +179,7 @@ class _Loop:
             is_checkpoint = is_validation or decision.stop or decision.save
             if is_checkpoint or is_extra_validation:
                 self.check_weights()
-            if is_validation:
+            if is_validation and self.validator is not None:
                 self.schedule.validated(self.validate("validation"), self.task.watched)
             if is_extra_validation:
                 self.validate("glimpse")  # the event's stored name
@@ -192,6 +192,8 @@ class _Loop:
             self.comm.run_on_rank0(lambda: checkpoint.write_state(self.run, state))
 
     def next_validation_step(self) -> int:
+        if self.validator is None:
+            return self.schedule.end
         interval = self.validator.interval
         next_multiple = (self.state.step // interval + 1) * interval
         return min(next_multiple, self.schedule.end)
@@ -265,6 +267,7 @@ class _Loop:
         """Score the validation data, and report the metrics to the launcher and to the run's log."""
         state = self.state
         began = time.perf_counter()
+        assert self.validator is not None
         metrics = self.validator()
         seconds = time.perf_counter() - began
         score = metrics[self.task.watched]

@@ -70,7 +70,8 @@ class Task(Protocol[Network]):
     def initialise(self, network: Network) -> None:
         """Set the weights with which a new run starts."""
 
-    def validation(self, network: Network, steps_per_epoch: int) -> Validator: ...
+    def validation(self, network: Network, steps_per_epoch: int) -> Validator | None:
+        """None if nothing is held out. The last step then gives the model."""
 
     def needs_finalize(self) -> bool:
         """Whether `end` has work left to do."""

@@ -122,6 +122,7 @@ class RatioHead(Head):
         top_logits, cluster_queries = self.project_queries(user, top_vectors)
         # The chain's draws follow from the request, so the same request gives the same list.
         last_item = histories.item[histories.stop - 1]
+        last_item = np.minimum(last_item, len(self.table.tree.row))  # unknown items' numbers are arbitrary
         keys = noise.mix(last_item + (histories.lengths << 32), self.seed)
         within = RatioRanking(self.mlp, self.replacement, self.settings, user, keys)
         return Queries(top_logits.log_softmax(1), cluster_queries, within)

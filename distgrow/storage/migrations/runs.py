@@ -52,6 +52,11 @@ def all_settings(kind: str, recorded: dict[str, Any]) -> dict[str, Any]:
     return _UNRECORDED | recorded
 
 
+def rescorer_manifest(location: Location) -> dict[str, Any]:
+    """`memory.json`. Before format 4 a rescorer has only the transitions, as the default recipe says."""
+    return {"recipe": {}, "now": None, "trending": []} | rows_manifest(location)
+
+
 def rows_manifest(location: Location) -> dict[str, Any]:
     """The manifest of a folder of tensor files. Formats before 3 have no checksums."""
     return {"checksums": {}} | files.read_json(location)
