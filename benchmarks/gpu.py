@@ -22,13 +22,13 @@ from benchmarks import catalogs, sampled
 from benchmarks.roofline import kernel_shares
 from benchmarks.timing import ROOT, seconds_of
 from distgrow.config import Settings
-from distgrow.data.histories import Histories
-from distgrow.data.split import cases
+from distgrow.data.visits import Questions, questions_of
 from distgrow.distributed.communicator import Communicator
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
 from distgrow.retrieval import defaults
 from distgrow.retrieval.evaluation import metrics
+from distgrow.retrieval.evaluation.baselines import scored_by_place
 from distgrow.retrieval.run import Run
 from distgrow.retrieval.top_k import TopK
 from distgrow.training.checkpoint import State
@@ -84,8 +84,8 @@ def _timed(step: Callable[[int], object], steps: int, device: torch.device) -> f
     return (time.perf_counter() - began) * steps / (steps - WARM_UP)
 
 
-def _validation_cases(run: Run) -> tuple[Histories, np.ndarray]:
-    return cases(run.data, run.split.valid[:10_000])
+def _validation_questions(run: Run) -> Questions:
+    return questions_of(run.data, run.split.valid[:10_000])
 
 
 def _distgrow_run(run: Run, comm: Communicator) -> dict[str, Any]:
@@ -100,11 +100,11 @@ def _distgrow_run(run: Run, comm: Communicator) -> dict[str, Any]:
         train_step.step(batches.batch(number), rate)
 
     seconds = _timed(step, planned, comm.device)
-    histories, targets = _validation_cases(run)
-    metrics.model_ranks(TopK(network), histories[:100], targets[:100], True)  # compiles
+    questions = _validation_questions(run)
+    metrics.model_hits(TopK(network), questions[:100], True)  # compiles
     began = time.perf_counter()
-    ndcg = metrics.means(metrics.model_ranks(TopK(network), histories, targets, True))["ndcg@10"]
-    users_per_second = len(targets) / (time.perf_counter() - began)
+    ndcg = metrics.means(metrics.model_hits(TopK(network), questions, True))["ndcg@10"]
+    users_per_second = len(questions) / (time.perf_counter() - began)
     return {"seconds": seconds, "ndcg": ndcg, "users_per_second": users_per_second, "steps": planned}
 
 
@@ -119,10 +119,10 @@ def _baseline_run(run: Run, device: torch.device, changes: dict[str, Any], budge
     steps = max(2 * WARM_UP, round(budget / seconds_per_step))
     seconds = _timed(lambda number: model.step(number / steps), steps, device)
 
-    histories, targets = _validation_cases(run)
-    falling_scores = -np.arange(float(metrics.MISS))
-    ranks = metrics.ranks_in(model.top(histories, metrics.MISS), falling_scores, targets)
-    return {"changes": changes, "steps": steps, "seconds": seconds, "ndcg": metrics.means(ranks)["ndcg@10"]}
+    questions = _validation_questions(run)
+    items = model.top(questions.histories, metrics.LIST_LENGTH)
+    hits = metrics.hits_in(*scored_by_place(items), questions.answers)
+    return {"changes": changes, "steps": steps, "seconds": seconds, "ndcg": metrics.means(hits)["ndcg@10"]}
 
 
 def race(run: Run, comm: Communicator, search: list[dict[str, Any]]) -> dict[str, Any]:

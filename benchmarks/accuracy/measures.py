@@ -14,7 +14,7 @@ from benchmarks.suite import is_due, save_result
 from benchmarks.tasks import make_task, make_week_task
 from benchmarks.timing import ROOT
 from distgrow import api
-from distgrow.data.split import cases
+from distgrow.data.visits import questions_of
 from distgrow.distributed.communicator import Communicator
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.retrieval.evaluation import metrics
@@ -29,13 +29,13 @@ ABLATED_USERS = 8000
 def rankings(run: Run, device: torch.device, with_changes: bool) -> dict[str, float]:
     """Validation NDCG@10 of one trained model, under settings that only affect ranking."""
     events = np.random.default_rng(0).permutation(run.split.valid)[:ABLATED_USERS]
-    histories, targets = cases(run.data, events)
+    questions = questions_of(run.data, events)
 
     def ndcg(**fading: object) -> float:
         network = RetrievalModel(run.settings.updated({"fading": fading}), run.tree, Communicator(device))
         checkpoint.load(run, checkpoint.delivered_steps(run), network)
-        ranks = metrics.model_ranks(TopK(network), histories, targets, True)
-        return metrics.means(ranks)["ndcg@10"]
+        hits = metrics.model_hits(TopK(network), questions, True)
+        return metrics.means(hits)["ndcg@10"]
 
     scores = {}
     for ranking in RANKINGS:

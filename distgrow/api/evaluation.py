@@ -1,7 +1,7 @@
 """Scoring a recommender, and the page that shows the scores."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -9,13 +9,16 @@ from distgrow.api import outputs
 from distgrow.api.loading import open_run
 from distgrow.caller_state import entry_point
 from distgrow.data import sources
+from distgrow.data.request import ReadRequest
 from distgrow.errors import UserError
 from distgrow.launch.job import worker_range
-from distgrow.options.commands import DEFAULT_REPORT, EvaluateOptions, RunOptions, Workers
-from distgrow.options.keywords import declared_keywords
+from distgrow.options.commands import DEFAULT_REPORT, EvaluateOptions, LaterLogOptions, RunOptions, Workers
+from distgrow.options.keywords import declared_keywords, select
+from distgrow.options.reading import Log
 from distgrow.storage import files
 from distgrow.storage.files import PathOrUri
 from distgrow.storage.run_folder import RECOMMENDER
+from distgrow.storage.table_writer import write
 
 if TYPE_CHECKING:
     from distgrow.retrieval.run import Run
@@ -24,11 +27,18 @@ if TYPE_CHECKING:
 @declared_keywords
 @entry_point
 def evaluate(run: PathOrUri, **options: Unpack[EvaluateOptions]) -> dict[str, Any]:
-    """Score a recommender on its test events, beside the baselines.
+    """Score a recommender beside the baselines, and return the report, with metrics such as `ndcg@10`.
 
-    Returns the report, with metrics such as `ndcg@10`. A finished run keeps it as its `metrics.json`.
+    It is scored on its held-out events, and a finished run keeps that report as its `metrics.json`. With
+    `test`, its delivered model is scored on the later events of that log, and the run is left as it is.
     """
     worker_range(options["workers"])  # refuses a bad value before torch is imported
+    if options["test"] is not None:
+        return _evaluate_later(run, options["test"], options)
+    given: Mapping[str, object] = options
+    for keyword in ("against", "per_user", *LaterLogOptions.__annotations__):
+        if given[keyword] is not None:
+            raise UserError(f"--{keyword.replace('_', '-')} goes with --test LOG.")
     opened = open_run(run, RECOMMENDER, options["unfinished"])
     return _evaluate_and_store(opened, options["workers"], options["address"])
 
@@ -61,7 +71,7 @@ def stored_report(run: "Run") -> dict[str, Any] | None:
     if not run.metrics.exists():
         return None
     metrics = files.read_json(run.metrics)
-    if "model" in metrics and _is_of_present_model(metrics, run):
+    if "verdict" in metrics and _is_of_present_model(metrics, run):
         return metrics
     return None
 
@@ -83,8 +93,40 @@ def _evaluate_and_store(run: "Run", workers: Workers, address: str | None) -> di
     return metrics
 
 
+def _evaluate_later(name: PathOrUri, log: Log, options: EvaluateOptions) -> dict[str, Any]:
+    target = None
+    if options["per_user"] is not None:
+        target = outputs.checked(options["per_user"], logs=[log])
+        if not target.name.lower().endswith((".parquet", ".csv")) or target.is_dir():
+            raise UserError(f"--per-user must be a file whose name ends in .parquet or .csv, not {target}.")
+
+    from distgrow.launch.recommending import inference_device
+    from distgrow.launch.worker_group import worker_group
+    from distgrow.retrieval.evaluation.later_events import read_later_events
+    from distgrow.retrieval.evaluation.later_report import evaluate_later
+
+    run = open_run(name, RECOMMENDER, options["unfinished"])
+    other = None
+    if options["against"] is not None:
+        other = open_run(options["against"], RECOMMENDER, options["unfinished"])
+    events = read_later_events(run, ReadRequest(log, **select(LaterLogOptions, options)), other)
+    against = None if other is None else other.path
+    with worker_group(run, options["workers"], inference_device(run), options["address"]) as on_workers:
+        metrics, users = on_workers(
+            evaluate_later, events=events, against=against, per_user=target is not None
+        )
+    if target is not None:
+        write(iter([users]), target)
+    return metrics
+
+
 def _is_of_present_model(metrics: dict[str, Any], run: "Run") -> bool:
     from distgrow.training.checkpoint import delivered_steps
 
     uses_rescorer = bool(run.rescorer_report().get("used"))
-    return metrics["step"] == delivered_steps(run)[0] and metrics["memory"] == uses_rescorer
+    present = {
+        "step": delivered_steps(run)[0],
+        "memory": uses_rescorer,
+        "caught_up": run.delivered is not run,
+    }
+    return all(metrics[key] == value for key, value in present.items())

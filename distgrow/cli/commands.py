@@ -87,7 +87,7 @@ def train(
 
 
 def evaluate(run: Run, *, as_json: AsJson = False, **options: Unpack[EvaluateOptions]) -> None:
-    """Score the held-out test events, beside two baselines."""
+    """Score the held-out events, or later ones, beside simple rules."""
     from distgrow.reporting import console
 
     result = distgrow.evaluate(run, **options)
@@ -95,6 +95,8 @@ def evaluate(run: Run, *, as_json: AsJson = False, **options: Unpack[EvaluateOpt
         print(json.dumps(result))
     else:
         console.print_report(result)
+        if options.get("per_user"):
+            print(f"Wrote {result['period']['users']:,} rows to {_shown(str(options['per_user']))}.")
         print(f"Next: distgrow recommend {_shown(run)} --all --out recommendations.parquet")
 
 

@@ -7,12 +7,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgrow.data import outliers, time_selection
-from distgrow.data.arrays import containing, offsets_of
+from distgrow.data.arrays import CHUNK_SIZE, containing, offsets_of, ranges, runs_within
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
 
 RECENT = datetime.timedelta(weeks=1)
 RECENT_SHARE = 0.05  # of the events, where times are plain numbers
+
+
+def item_counts(histories: Histories, codes: int, window: tuple[float, float] | None = None) -> np.ndarray:
+    """[codes]: each item's events. With a `window` in seconds, those after its start and up to its end."""
+    counts = np.zeros(codes, np.int32)
+    if window is not None:
+        histories = histories[histories.lengths > 0]
+        histories = histories[histories.seconds(histories.stop - 1) > window[0]]
+    lengths = histories.lengths
+    for users in runs_within(lengths, CHUNK_SIZE):
+        events = ranges(histories.start[users], lengths[users])
+        if window is not None:
+            seconds = histories.seconds(events)
+            events = events[(seconds > window[0]) & (seconds <= window[1])]
+        np.add.at(counts, histories.item[events], np.int32(1))
+    return counts
 
 
 def recent_counts(data: Prepared, histories: Histories) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Annotated, TypedDict
 
 from distgrow.options.flags import Flag, Switch, count, duration
 from distgrow.options.reading import (
+    Column,
     ColumnOptions,
     FileName,
     Ids,
@@ -103,7 +104,26 @@ class TuneOptions(ReadOptions, SweepOptions, RunOptions, total=False):
 # Using a recommender.
 
 
-class EvaluateOptions(RunOptions, total=False):
+class LaterLogOptions(ColumnOptions, total=False):
+    """How to read the log of `evaluate --test`, where it differs from the run's."""
+
+    event_column: Annotated[
+        Column | None, Flag("the column of event types: its name, or its position from 1", "NAME")
+    ]
+    rating_column: Annotated[
+        Column | None, Flag("the column of ratings: its name, or its position from 1", "NAME")
+    ]
+
+
+class _LaterTestOptions(TypedDict, total=False):
+    """A test on later events."""
+
+    test: Annotated[Log | None, Flag("score the delivered model on these later events", "LOG", many=True)]
+    against: Annotated[FileName | None, Flag("compare it with this run on those events", "RUN2")]
+    per_user: Annotated[FileName | None, Flag("write each user's figures, as .parquet or .csv", "FILE")]
+
+
+class EvaluateOptions(_LaterTestOptions, LaterLogOptions, RunOptions, total=False):
     """Of `evaluate`."""
 
     workers: WorkerCount

@@ -3,18 +3,20 @@
 import base64
 import io
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files as package_files
+from typing import Any
 
 import jinja2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from distgrow.data import recent
 from distgrow.data.arrays import largest
 from distgrow.data.visits import questions_of
 from distgrow.distributed.communicator import Communicator
+from distgrow.reporting import wording
 from distgrow.retrieval.evaluation.metrics import HEADLINE
 from distgrow.retrieval.evaluation.report import Report
 from distgrow.retrieval.loading import load_network, with_rescorer
@@ -22,7 +24,7 @@ from distgrow.retrieval.run import Run
 from distgrow.retrieval.top_k import TopK
 from distgrow.training.checkpoint import State, read_state
 
-_METRICS = (HEADLINE, "hr@10", "mrr@10")
+_METRICS = (HEADLINE, "hr@10", "mrr@10", "precision@10", "recall@10")
 _SHOWN_CLUSTERS = 12
 _SHOWN_USERS = 6
 _SHOWN_ITEMS = 6  # of a cluster, a history or a list
@@ -32,22 +34,31 @@ Id = int | str  # of an item or a user, as the log has it
 
 
 @dataclass(frozen=True)
+class Label:
+    """A user or an item as the page shows it."""
+
+    id: Id
+    name: str | None = None  # from the item table
+
+
+@dataclass(frozen=True)
 class Cluster:
     """A row of the table of the busiest clusters."""
 
     size: int
     share: float  # of the training events
-    most_popular: list[Id]
+    most_popular: list[Label]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A test event, beside what the model recommends for its history."""
+    """A held-out visit, beside what the tested model recommends for its history."""
 
-    user: Id
-    history: list[Id]
-    recommended: list[Id]
-    target: Id
+    user: Label
+    history: list[Label]
+    recommended: list[Label]
+    answers: list[Label]  # those that are recommended come first
+    more_answers: int  # that are not shown
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,8 @@ class RunSummary:
 
     name: str
     report: Report
-    models: dict[str, Report]  # the figures of the run's model and then of its baselines, by name
+    models: dict[str, Mapping[str, Any]]  # the figures of the run's model and then of its baselines, by name
+    held_out: str  # in words
     state: State
     counts: dict[str, int]  # of events, users and items
     test_identity: tuple[str, bytes, bool]  # runs can be compared where this is equal
@@ -70,11 +82,6 @@ class RunSummary:
 
 def describe(name: str, run: Run, report: Report) -> RunSummary:
     """Gather what the page shows of a run, given the `report` of its evaluation."""
-    models = {report["model"]: report}
-    if report["memory"]:
-        models["network alone"] = report["network"]
-    models |= report["baselines"]
-
     # A step that was trained again after a fault counts once.
     loss = {}
     validation = {}
@@ -89,7 +96,8 @@ def describe(name: str, run: Run, report: Report) -> RunSummary:
     return RunSummary(
         name=name,
         report=report,
-        models=models,
+        models=wording.models_of(report, report),
+        held_out=" ".join(wording.held_out(report)),
         state=read_state(run),
         counts=run.data.counts(),
         test_identity=(run.fingerprint, run.split.test.tobytes(), report["keep_seen"]),
@@ -110,6 +118,7 @@ def render(runs: list[RunSummary]) -> str:
     return template.render(
         runs=runs,
         metrics=_METRICS,
+        parts=wording.PARTS,
         longest_bar=max(scores) or 1,
         comparable=len({run.test_identity for run in runs}) == 1,
         differing_settings=differing_settings,
@@ -118,8 +127,12 @@ def render(runs: list[RunSummary]) -> str:
     )
 
 
-def _item_ids(run: Run, items: np.ndarray) -> list[Id]:
-    return run.data.item_ids.take(items).to_pylist()
+def _labels(run: Run, items: np.ndarray) -> list[Label]:
+    ids = run.data.item_ids.take(items).to_pylist()
+    if "name" not in run.data.items.column_names:
+        return [Label(each) for each in ids]
+    names = run.data.items["name"].take(items).to_pylist()
+    return [Label(each, name) for each, name in zip(ids, names, strict=True)]
 
 
 def _busiest_clusters(run: Run, item_groups: np.ndarray) -> list[Cluster]:
@@ -132,31 +145,36 @@ def _busiest_clusters(run: Run, item_groups: np.ndarray) -> list[Cluster]:
         item_rows = rows[tree.item[rows] >= 0]
         popular_rows = item_rows[largest(tree.count[item_rows], _SHOWN_ITEMS)]
         share = tree.events[group] / group_events.sum()
-        clusters.append(Cluster(len(item_rows), share, _item_ids(run, tree.item[popular_rows])))
+        clusters.append(Cluster(len(item_rows), share, _labels(run, tree.item[popular_rows])))
     return clusters
 
 
 def _samples(run: Run) -> list[Sample]:
-    """They are test events, so that the page can say what really came next."""
+    """The tested model makes the lists for held-out visits, so that the page can say what came next."""
     data = run.data
-    test_events = run.split.test
-    count = min(_SHOWN_USERS, len(test_events))
-    events = np.sort(np.random.default_rng(0).choice(test_events, count, replace=False))
-    questions = questions_of(data, events)
-    histories = questions.histories
-    targets = questions.answers.item[questions.answers.start]
+    questions = questions_of(data, run.split.test)
+    count = min(_SHOWN_USERS, len(questions))
+    questions = questions[np.sort(np.random.default_rng(0).choice(len(questions), count, replace=False))]
 
     network, _ = load_network(run, Communicator())
-    top_k = TopK(with_rescorer(run, network), popularity=lambda: recent.popularity(data))
-    lists, _ = top_k.rank(histories, min(_SHOWN_ITEMS, len(data.items)), not run.settings.data.keep_seen)
+    top_k = TopK(with_rescorer(run, network))
+    k = min(_SHOWN_ITEMS, len(data.items))
+    lists, _ = top_k.rank(questions.histories, k, not run.settings.data.keep_seen)
 
-    user_ids = data.user_ids.take(questions.user).to_pylist()
-    target_ids = _item_ids(run, targets)
     samples = []
-    for index, items in enumerate(lists):
-        history = _item_ids(run, histories[index : index + 1].events()[-_SHOWN_ITEMS:])
-        recommended = _item_ids(run, items[items >= 0])
-        samples.append(Sample(user_ids[index], history, recommended, target_ids[index]))
+    for index, user_id in enumerate(data.user_ids.take(questions.user).to_pylist()):
+        question = questions[index : index + 1]
+        recommended = lists[index][lists[index] >= 0]
+        answers = question.answers.events()
+        answers = answers[np.argsort(~np.isin(answers, recommended), kind="stable")]
+        sample = Sample(
+            user=Label(user_id),
+            history=_labels(run, question.histories.tail(_SHOWN_ITEMS).events()),
+            recommended=_labels(run, recommended),
+            answers=_labels(run, answers[:_SHOWN_ITEMS]),
+            more_answers=max(0, len(answers) - _SHOWN_ITEMS),
+        )
+        samples.append(sample)
     return samples
 
 

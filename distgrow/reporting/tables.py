@@ -1,54 +1,99 @@
 """Results as text on stdout: test reports, plans and sweeps. Each takes what `--json` would print."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from distgrow import caller_state
+from distgrow.reporting import wording
+from distgrow.reporting.wording import counted
+from distgrow.retrieval.evaluation.metrics import HEADLINE
 from distgrow.retrieval.planning import amount
 
 with caller_state.keeping_random_state():
     from rich.console import Console
     from rich.table import Table
 
-
-def counted(number: int, noun: str) -> str:
-    """Such as "1 worker" or "1,024 workers"."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+_WIDTH = 120
+_METRICS = (HEADLINE, "hr@10", "mrr@10", "precision@10", "recall@10")
+_OTHER_METRICS = ("ndcg@5", "ndcg@20", "hr@5", "hr@20")
 
 
 def _with_margin(mean: float, upper_bound: float) -> str:
     return f"{mean:.4f} ± {upper_bound - mean:.4f}"
 
 
-def _print_table(columns: list[str], rows: dict[str, list[str]]) -> None:
-    table = Table("", *columns, box=None, pad_edge=False)
+def _print_table(columns: list[str], rows: dict[str, list[str]], title: str = "") -> None:
+    table = Table(title, *columns, box=None, pad_edge=False)
     for label, cells in rows.items():
         table.add_row(label, *cells)
-    Console(highlight=False, width=120).print(table)  # a narrower one would cut figures short
+    Console(highlight=False, width=_WIDTH).print(table)  # a narrower one would cut figures short
+
+
+def _print_text(*sentences: str) -> None:
+    print(textwrap.fill(" ".join(sentences), _WIDTH, break_long_words=False, break_on_hyphens=False))
 
 
 def print_report(report: Mapping[str, Any]) -> None:
     """A recommender's test metrics, beside the baselines'."""
     seen = "kept" if report["keep_seen"] else "dropped"
-    print(
-        f"Test: {report['events']:,} held-out events of {report['users']:,} users ({report['split']} split), "
-        f"ranked among all {report['items']:,} items, seen items {seen}. ± is a 95% interval."
-    )
-    columns = {report["model"]: report}
-    if report["memory"]:
-        columns["network alone"] = report["network"]
-    columns |= report["baselines"]
-    results = columns.values()
+    ranked = f"ranked among all {report['items']:,} items, seen items {seen}. ± is a 95% interval."
+    asked = f"in {counted(report['visits'], 'visit')} of {counted(report['users'], 'user')}"
+    if "period" not in report:
+        events = counted(report["events"], "held-out event")
+        _print_text(f"Test: {events} {asked} ({report['split']} split), {ranked}")
+        _print_text(*wording.held_out(report))
+        _print_figures(report, report, since="the cut")
+        return
+
+    _print_text(f"Visit by visit: {counted(report['events'], 'later event')} {asked}, {ranked}")
+    _print_figures(report, report, since="training")
+    first_visits = report["first_visits"]
+    if first_visits:
+        print()
+        _print_text(
+            f"Apart from those, new users made {counted(first_visits['visits'], 'first visit')}.",
+            f"They get the popular list, which scores {HEADLINE.upper()} {first_visits[HEADLINE]:.4f} there.",
+        )
+    period = report["period"]
+    print()
+    _print_text(f"One list for each of {counted(period['users'], 'user')}, against all their later events:")
+    _print_figures(report, period, since="training")
+
+
+def _print_figures(report: Mapping[str, Any], figures: Mapping[str, Any], since: str) -> None:
+    """The tables and the verdict for one set of questions."""
+    models = wording.models_of(report, figures)
     rows = {}
-    for metric in report["ci95"]:
-        rows[metric.upper()] = [_with_margin(each[metric], each["ci95"][metric][1]) for each in results]
-    for part in ("head", "tail"):
-        if report[part]["events"]:
-            for metric in ("hr@10", "ndcg@10"):
-                rows[f"{metric.upper()}, {part}"] = [f"{each[part][metric]:.4f}" for each in results]
-    rows["coverage@10"] = [f"{each['coverage@10']:.4f}" for each in results]
-    _print_table(list(columns), rows)
+    for name, each in models.items():
+        cells = [_with_margin(each[metric], each["ci95"][metric][1]) for metric in _METRICS]
+        rows[name] = [*cells, f"{each['coverage@10']:.4f}"]
+    print()
+    _print_table([*map(str.upper, _METRICS), "COVERAGE@10"], rows)
+    others = ", ".join(f"{metric.upper()} {figures[metric]:.4f}" for metric in _OTHER_METRICS)
+    _print_text(f"{report['model']} also has {others}. --json has every figure.")
+
+    parts = [part for part in wording.PARTS if figures[part]["visits"]]
+    by_part = {name: [each[part] for part in parts] for name, each in models.items()}
+    _print_headline("by kind of answer", [wording.PARTS[part] for part in parts], by_part, "events")
+    if len(figures["by_time"]) > 1:
+        by_time = {name: each["by_time"] for name, each in models.items()}
+        spans = [f"≤ {part['span']}" for part in figures["by_time"]]
+        _print_headline(f"by time since {since}", spans, by_time, "visits")
+
+    print()
+    _print_text(figures["verdict"]["text"])
+    if "against" in figures:
+        _print_text(figures["against"]["text"])
+
+
+def _print_headline(title: str, columns: list[str], parts: Mapping[str, list[Any]], unit: str) -> None:
+    """The headline metric of each model on some parts of the test, above those parts' sizes."""
+    rows = {name: [f"{part[HEADLINE]:.4f}" for part in each] for name, each in parts.items()}
+    rows[f"({unit})"] = [f"{part[unit]:,}" for part in next(iter(parts.values()))]
+    print()
+    _print_table(columns, rows, f"{HEADLINE.upper()} {title}")
 
 
 def print_list_report(report: Mapping[str, Any]) -> None:

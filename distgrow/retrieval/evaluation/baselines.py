@@ -1,9 +1,8 @@
-"""The simple rules that a model is compared with: popularity, and transition counts.
+"""The rules that rank by what all users did: popularity, and transition counts.
 
-Both learn from the training events only.
+Both learn from the training events only, and list no item that has none.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -15,14 +14,13 @@ from distgrow.jit.annotations import FloatArray, IntArray
 from distgrow.jit.compiling import kernel
 from distgrow.jit.top_list import insert
 from distgrow.rescoring.counting import REACH, Occurrences, map_in_threads, strength, tally
-
-# As `TopK.rank`: (histories, k, drop_seen) → items and scores [histories, k], −1 and −inf in a short list.
-Ranking = Callable[[Histories, int, bool], tuple[IntArray, FloatArray]]
+from distgrow.retrieval.evaluation.metrics import Ranking
 
 
 def popularity(counts: np.ndarray, most: int) -> Ranking:
     """Rank items by their `counts`. No list's length and its history's together may exceed `most`."""
     popular_items = largest(counts, most)
+    popular_items = popular_items[counts[popular_items] > 0]
     place_of = np.full(len(counts), -1, np.int32)
     place_of[popular_items] = np.arange(len(popular_items))
 
@@ -33,6 +31,15 @@ def popularity(counts: np.ndarray, most: int) -> Ranking:
         return items, np.where(items >= 0, counts[items], no_scores)
 
     return rank
+
+
+def without_ties(ranking: Ranking) -> Ranking:
+    """The same lists, scored by their order. Ties would count against a rule that does break them."""
+    return lambda histories, k, drop_seen: scored_by_place(ranking(histories, k, drop_seen)[0])
+
+
+def scored_by_place(items: IntArray) -> tuple[IntArray, FloatArray]:
+    return items, np.where(items >= 0, -np.arange(items.shape[1]), -np.inf)
 
 
 def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ranking:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from distgrow.data.arrays import owners
 from distgrow.data.confidence import margin_of_error
 from distgrow.data.histories import Histories
 from distgrow.data.visits import Questions
@@ -16,6 +18,9 @@ LIST_LENGTH = CUTOFFS[-1] + 1  # one more than counts, to see a tie at the last 
 HEADLINE = "ndcg@10"  # the metric that picks a checkpoint, and decides on the rescorer
 
 _DISCOUNTS = 1 / np.log2(np.arange(LIST_LENGTH) + 2)
+
+# As `TopK.rank`: (histories, k, drop_seen) → items and scores [histories, k], −1 and −inf in a short list.
+Ranking = Callable[[Histories, int, bool], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,14 @@ class Hits:
         return Hits(self.is_hit[which], self.answers[which])
 
     @staticmethod
+    def at(places: np.ndarray, question: np.ndarray) -> Hits:
+        """From some answers' `places_in` their lists. A `question` that none of them has is left out."""
+        _, row, answers = np.unique(question, return_inverse=True, return_counts=True)
+        is_hit = np.zeros((len(answers), LIST_LENGTH + 1), bool)
+        is_hit[row, places] = True
+        return Hits(is_hit[:, :LIST_LENGTH], answers)
+
+    @staticmethod
     def joined(parts: list[Hits]) -> Hits:
         return Hits(
             np.concatenate([part.is_hit for part in parts]), np.concatenate([part.answers for part in parts])
@@ -43,19 +56,35 @@ def hits_in(items: np.ndarray, scores: np.ndarray, answers: Histories) -> Hits:
 
     Ties and NaN count against the model: an answer is placed behind every other item that is not below it.
     """
+    return Hits(_listed_answers(items, scores, answers) >= 0, answers.lengths)
+
+
+def places_in(items: np.ndarray, scores: np.ndarray, answers: Histories) -> np.ndarray:
+    """As `hits_in`: the place of each of `answers.events()` from 0, or `LIST_LENGTH` for a miss."""
+    listed = _listed_answers(items, scores, answers).astype(np.int32)
+    is_here = listed[owners(answers.lengths)] == answers.events()[:, None]  # [answers, LIST_LENGTH]
+    return np.where(is_here.any(1), is_here.argmax(1), LIST_LENGTH).astype(np.int8)
+
+
+def _listed_answers(items: np.ndarray, scores: np.ndarray, answers: Histories) -> np.ndarray:
+    """The lists in order, [questions, LIST_LENGTH], with −1 for all but the answers."""
     is_answer = answers.contain(items) & np.isfinite(scores)
     order = np.lexsort([is_answer, -np.nan_to_num(scores, nan=np.inf, posinf=np.inf, neginf=-np.inf)])
-    is_hit = np.take_along_axis(is_answer, order[:, :LIST_LENGTH], axis=1)
-    return Hits(np.pad(is_hit, ((0, 0), (0, LIST_LENGTH - is_hit.shape[1]))), answers.lengths)
+    listed = np.take_along_axis(np.where(is_answer, items, -1), order[:, :LIST_LENGTH], axis=1)
+    return np.pad(listed, ((0, 0), (0, LIST_LENGTH - listed.shape[1])), constant_values=-1)
+
+
+def ranking_hits(ranking: Ranking, questions: Questions, drop_seen: bool) -> Hits:
+    parts = []
+    for chunk in chunks(questions.histories, LIST_LENGTH):
+        items, scores = ranking(questions.histories[chunk], LIST_LENGTH, drop_seen)
+        parts.append(hits_in(items, scores, questions.answers[chunk]))
+    return Hits.joined(parts)
 
 
 def model_hits(top_k: TopK, questions: Questions, drop_seen: bool) -> Hits:
     """In the model's lists from the whole catalog."""
-    parts = []
-    for chunk in chunks(questions.histories, LIST_LENGTH):
-        items, scores = top_k.rank(questions.histories[chunk], LIST_LENGTH, drop_seen)
-        parts.append(hits_in(items, scores, questions.answers[chunk]))
-    return Hits.joined(parts)
+    return ranking_hits(top_k.rank, questions, drop_seen)
 
 
 def gains(hits: Hits) -> dict[str, np.ndarray]:
