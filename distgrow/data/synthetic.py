@@ -14,6 +14,9 @@ _TO_FAVOURITE_AISLE = 0.9
 _OPENING_TIME = 1_700_000_000
 _ARRIVAL_SECONDS = 60 * 86_400
 _MEAN_PAUSE_SECONDS = 4 * 3600
+_MEAN_BASKET = 2.5  # products
+_LAUNCH_QUANTILE = 0.91  # of the events' times
+_TO_LAUNCH = 0.2  # the share of an aisle's sales that go to its new product
 
 
 def shop_log(users: int, items: int, mean_events: float = 20, seed: int = 0) -> pa.Table:
@@ -58,3 +61,22 @@ def shop_log(users: int, items: int, mean_events: float = 20, seed: int = 0) -> 
 
     user_column, item_column, time_column = (np.concatenate(column) for column in zip(*steps, strict=True))
     return pa.table({"user_id": user_column, "item_id": item_column, "timestamp": time_column})
+
+
+def basket_log(users: int, items: int, seed: int = 0) -> pa.Table:
+    """As `shop_log`, with baskets and launches. The products of a basket have equal times.
+
+    Near the log's end, each aisle a but the first launches the product `items + a`, which then sells well.
+    """
+    log = shop_log(users, items, seed=seed).sort_by([("user_id", "ascending"), ("timestamp", "ascending")])
+    user, item, time = (column.to_numpy() for column in log.columns)
+    rng = np.random.default_rng([seed, 1])
+
+    starts_basket = (np.diff(user, prepend=-1) != 0) | (rng.random(len(user)) < 1 / _MEAN_BASKET)
+    time = time[starts_basket][np.cumsum(starts_basket) - 1]
+
+    aisle = item // AISLE
+    is_on_offer = (aisle > 0) & (time > np.quantile(time, _LAUNCH_QUANTILE))
+    item = np.where(is_on_offer & (rng.random(len(user)) < _TO_LAUNCH), items + aisle, item)
+    events = pa.table({"user_id": user, "item_id": item, "timestamp": time})
+    return events.group_by(events.column_names, use_threads=False).aggregate([])  # a product once a basket
