@@ -52,13 +52,6 @@ _PANDAS_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 class UnclearColumn(UserError):
     """No column could play a role, or several could."""
 
-    def __init__(self, problem: str, advice: str) -> None:
-        super().__init__(problem, advice)
-        self.problem = problem
-
-    def __str__(self) -> str:
-        return ". ".join(self.args)
-
 
 @dataclass(frozen=True)
 class Field:
@@ -236,16 +229,14 @@ def _only(found: list[int], fields: Sequence[Field], role: str, given: str | Non
         return found[0]
     if found:
         listed = " and ".join(repr(fields[index].name) for index in found)
-        raise UnclearColumn(
-            f"In {source}, {listed} could each be the {role}", f"Choose with --{role}-column."
-        )
+        raise UnclearColumn(f"In {source}, {listed} could each be the {role}. Choose with --{role}-column.")
     missing = f"no {role} column" if given is None else f"no column {given!r}"
     listed = ", ".join(repr(each.name[:40]) for each in fields[:30])
     advice = f"Give --{role}-column a name, or a position from 1 if there is no header."
     is_narrow_text = 0 < len(fields) < 3 and fields[0].dtype is None
     if is_narrow_text:
         advice += " If the columns are split wrongly, give --separator."
-    raise UnclearColumn(f"{source} has {missing}; its columns are {listed}", advice)
+    raise UnclearColumn(f"{source} has {missing}; its columns are {listed}. {advice}")
 
 
 def _refuse_passed_over(chosen: Field, role: str, precedent: Precedent, source: str) -> None:

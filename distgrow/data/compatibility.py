@@ -48,6 +48,16 @@ def check_ids(old: Prepared, new: Prepared) -> None:
 
 
 def _check_role(old: pa.Array, new: pa.Array, role: str) -> None:
+    check_spelling(old, new, role, "the run")
+    if _are_mostly_digits(old) != _are_mostly_digits(new) and (IdIndex(old).find(new) < 0).all():
+        raise UserError(
+            f"The run's {role} ids look like {str(old[0])!r}, the new log's like {str(new[0])!r}, "
+            f"and none is in both. Is --{role}-column right?"
+        )
+
+
+def check_spelling(old: pa.Array, new: pa.Array, role: str, source: str) -> None:
+    """Refuse `new` ids that are the `old` ones of a `source` in another spelling."""
     if old.type != TEXT and new.type != TEXT:
         return
     old_codes = IdIndex(old).find(new)
@@ -66,14 +76,9 @@ def _check_role(old: pa.Array, new: pa.Array, role: str) -> None:
         new_spelling = str(only_new[first])
         old_spelling = str(only_old[twin_index[first].as_py()])
         raise UserError(
-            f"{twins:,} {role} ids are spelled otherwise than in the run, such as {new_spelling!r} for "
+            f"{twins:,} {role} ids are spelled otherwise than in {source}, such as {new_spelling!r} for "
             f"{old_spelling!r}. They differ in leading zeros, decimals, spaces or "
-            f"letter case, and would count as new {role}s. Write them as the run has them."
-        )
-    if not shared and _are_mostly_digits(old) != _are_mostly_digits(new):
-        raise UserError(
-            f"The run's {role} ids look like {str(old[0])!r}, the new log's like {str(new[0])!r}, "
-            f"and none is in both. Is --{role}-column right?"
+            f"letter case, and would count as new {role}s. Write them as {source} has them."
         )
 
 

@@ -18,7 +18,7 @@ from distgrow.errors import UserError
 _SAMPLED_USERS = 2000
 _SAMPLED_EVENTS = 50  # of each
 _STEPS_OF_ONE = 0.9  # numbers that rise by one this often are positions
-_SHARED_STARTS = 0.5  # and so are numbers at whose lowest this share of the users start
+_MOST_USERS = 0.5  # and so are numbers at whose lowest this share of the users start
 
 
 def described(data: Prepared, settings: DataSettings[None] | DataSettings) -> Prepared:
@@ -57,11 +57,15 @@ def _are_positions(data: Prepared) -> bool:
     """Whether numbers that are no dates count each user's events, or the rows of a file sorted by user."""
     users = data.whole_histories()[:: max(1, len(data.users) // _SAMPLED_USERS)]
     first_ticks = data.ticks[users.start]
-    if (first_ticks == first_ticks.min()).mean() > _SHARED_STARTS:
-        return True
+    last_ticks = data.ticks[users.stop - 1]
+    shared_starts = (first_ticks == first_ticks.min()).mean()
+    shared_ends = (last_ticks == last_ticks.max()).mean()
     later_events = ranges(users.start + 1, np.minimum(users.lengths - 1, _SAMPLED_EVENTS))
     steps = data.ticks[later_events] - data.ticks[later_events - 1]
-    return np.count_nonzero(steps == 1) >= _STEPS_OF_ONE * np.count_nonzero(steps)
+    steps = steps[steps != 0]
+    if shared_ends > _MOST_USERS:  # regular customers, by the number of the week, miss some or come late
+        return bool(shared_starts == 1 and (steps == 1).all())
+    return bool(shared_starts > _MOST_USERS or (len(steps) and (steps == 1).mean() >= _STEPS_OF_ONE))
 
 
 def with_sorted_baskets(data: Prepared, folder: Path | None) -> Prepared:

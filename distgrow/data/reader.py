@@ -86,8 +86,12 @@ def strict_chunks(log: Log, wanted: Wanted, explode: bool = True) -> Iterator[pa
 
 
 def read(log: Log, wanted: Wanted) -> pa.Table:
-    """The `strict_chunks` as one table in memory. Where files differ in a column's type, it is untyped."""
-    tables = list(strict_chunks(log, wanted))
+    """The `strict_chunks` as one table in memory."""
+    return concatenate(list(strict_chunks(log, wanted)))
+
+
+def concatenate(tables: list[pa.Table]) -> pa.Table:
+    """Chunks as one table. Where files differ in a column's type, it is untyped."""
     if len({tuple(table.column_names) for table in tables}) > 1:
         raise UserError("The files do not all have the same columns.")
     tables = [table for table in tables if len(table)] or tables[:1]

@@ -38,7 +38,7 @@ def read_vectors(source: Log, column: str | None = None) -> ItemVectors:
     if len({part.shape[1] for part in parts}) != 1:
         raise UserError("The item vectors must all have one length, and there must be some.")
 
-    raw_ids = reader.read(id_tables, columns.Wanted({"item": None}))["item"]
+    raw_ids = reader.concatenate(id_tables)["item"]
     codes, item_ids = ids.encode(raw_ids, "item")
     if not len(item_ids):
         raise UserError("The item vectors have no ids: their item column is blank.")

@@ -20,3 +20,8 @@ def test_rows_of_separators_among_lists_are_passed_over(tmp_path):
     (tmp_path / "saved.csv").write_text(header + ",,,,\n".join(rows) + ",,,,\n")
     clean = read_lists(tmp_path / "clean.csv", True)
     assert len(clean) == 2 and read_lists(tmp_path / "saved.csv", True).equals(clean)
+
+
+def test_a_vector_with_no_id_is_passed_over(tmp_path):
+    (tmp_path / "vectors.csv").write_text("item,a,b\n7,1,0\n,1,1\n8,0,1\n")
+    assert read_vectors(tmp_path / "vectors.csv").vectors.tolist() == [[1, 0], [0, 1]]

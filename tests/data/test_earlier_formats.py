@@ -57,10 +57,10 @@ def test_stored_data_opens_with_the_same_events_and_ids_and_trains(tmp_path, nam
 
 def test_earlier_data_loses_its_duplicates_but_its_own_run_resumes_with_them(tmp_path, monkeypatch):
     log = shop_log(200, 150, 10).to_pandas()
-    twice = pd.concat([log, log])
+    twice = pd.concat([log, log]).assign(event="view")
     prepare(ReadRequest(twice), keep_duplicates=True).save(tmp_path / "data")
     old = as_format_3(tmp_path / "data", {})
-    assert len(old.item) == len(twice)
+    assert len(old.item) == len(twice) and old.type is None
     assert read(tmp_path / "data") == read(log)
 
     with monkeypatch.context() as patch:
@@ -68,7 +68,8 @@ def test_earlier_data_loses_its_duplicates_but_its_own_run_resumes_with_them(tmp
         distgrow.train(twice, tmp_path / "run", BRIEF)
     as_format_3(tmp_path / "run" / "data", {})
     for steps, source in ((3, twice), (4, tmp_path / "data")):
-        assert distgrow.train(source, tmp_path / "run", BRIEF | {"train.max_steps": steps}).run.data == old
+        model = distgrow.train(source, tmp_path / "run", BRIEF | {"train.max_steps": steps})
+        assert model.run.data.fingerprint == old.fingerprint
 
 
 def test_a_filter_whose_value_was_not_recorded_is_asked_for_even_after_a_copy(tmp_path):

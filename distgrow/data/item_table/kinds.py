@@ -19,14 +19,15 @@ TEXT = "text"
 
 FINE_BINS = 16
 _SAMPLED_CELLS = 20_000
+_SAMPLED_RUN = 20
 _MOST = 0.9  # of a column's values; the others may be typos or remarks
 _OCCASIONAL_SEPARATORS = (";", ",", "/")  # these also occur within values
-# These match a column's `normalized` name.
+# Columns by their names. Whole numbers are codes or measures, and their values do not tell which.
 _TITLE = re.compile(r"(item|product|article|movie|book|track|song|video|prod|display)?(title|name)")
-_CODE = re.compile(r".*(ids?|codes?|no|nr|key|sku|ean|upc|gtin|isbn\d*)")
+_CODE = re.compile(r"(^|[\W_])(ids?|no|nr|key|sku|ean|upc|gtin|isbn\d*)\b|codes?\b")
 _MEASURE = re.compile(
-    r"price|cost|amount|year|date|weight|width|height|length|depth|size|volume|count(?!r)|quantity|qty|"
-    r"stock|rating|stars|score|rank|duration|runtime|minutes|pages|^(min|max)?age"
+    r"price|cost|amount|year|date|weight|width|height|length|depth|size|volume|(?<!ac)count(?![ry])|quantity|"
+    r"qty|stock|rating|stars|score|rank|duration|runtime|minutes|pages|(^|[\W_])age"
 )
 
 
@@ -56,10 +57,9 @@ def _sample(cells: pa.Array) -> pa.Array:
     filled = cells.drop_null()
     if len(filled) <= _SAMPLED_CELLS:
         return filled
-    # Not evenly spaced, as neighbouring ids are often those that share a value.
-    golden_ratio = (5**0.5 - 1) / 2
-    runs = np.unique((np.arange(_SAMPLED_CELLS // 4) * golden_ratio % 1 * (len(filled) // 4)).astype(int))
-    return filled.take((4 * runs[:, None] + np.arange(4)).ravel())
+    # In runs, since an item's variants have neighbouring ids, and some values are only theirs.
+    starts = np.linspace(0, len(filled) - _SAMPLED_RUN, _SAMPLED_CELLS // _SAMPLED_RUN).astype(np.int64)
+    return filled.take((starts[:, None] + np.arange(_SAMPLED_RUN)).ravel())
 
 
 def _column(name: str, cells: pa.Array, slot: int) -> TableColumn:
@@ -77,7 +77,7 @@ def _column(name: str, cells: pa.Array, slot: int) -> TableColumn:
     numbers = values.numbers(found.text)
     numbers = numbers[np.isfinite(numbers)]
     is_numeric = len(numbers) >= _MOST * len(found.text)
-    if is_numeric and _are_measures(name, found, numbers, len(cells)):
+    if is_numeric and _are_measures(name, found, len(numbers), len(cells)):
         quantiles = np.arange(1, FINE_BINS) / FINE_BINS
         return column | {"kind": NUMBER, "edges": np.quantile(numbers, quantiles, method="lower").tolist()}
 
@@ -97,23 +97,27 @@ def _column(name: str, cells: pa.Array, slot: int) -> TableColumn:
     }
 
 
-def _are_measures(name: str, found: values.Values, numbers: np.ndarray, cells: int) -> bool:
+def _are_measures(name: str, found: values.Values, numbers: int, cells: int) -> bool:
     """Whether numbers that lie near each other mean similar things, which is not so for ids."""
-    are_whole = _share(found.text, r"^-?\d+$") * len(found.text) >= len(numbers)
-    if not are_whole and len(numbers) > 4 * cells:
+    are_whole = pc.match_substring_regex(found.text, r"^-?\d+$").true_count >= numbers
+    if not are_whole and numbers > 4 * cells:
         raise _Useless("vectors, which --item-vectors takes")
-    if _CODE.fullmatch(normalized(name)):
+    if _CODE.search(name):
         return False
-    return not are_whole or _MEASURE.search(normalized(name)) is not None
+    if not are_whole or _MEASURE.search(name):
+        return True
+    return 1 - _MOST < _repeated_share(found.text) < 0.5  # too varied for categories, and yet no key
 
 
 def _separator(cells: pa.Array, whole: values.Values) -> str:
-    """The mark that splits many combinations into fewer values, which repeat. Empty if none does."""
+    """The mark that splits paths, or many combinations, into values that repeat. Empty if none does."""
     for separator in _OCCASIONAL_SEPARATORS:
-        if _share(whole.text, separator) < 1 - _MOST:
+        share = _share(whole.text, separator)
+        if share < 1 - _MOST:
             continue
         parts = values.categories(cells, separator).text
-        if len(parts.unique()) < len(whole.text.unique()) and _repeated_share(parts) > 0.75:
+        has_fewer_values = len(parts.unique()) < len(whole.text.unique())
+        if (has_fewer_values or share > _MOST) and _repeated_share(parts) > 0.75:
             return separator
     return ""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgrow.data import columns, id_values, ids, nested, reader
+from distgrow.data import columns, compatibility, id_values, ids, nested, reader
 from distgrow.data.arrays import offsets_of, owners
 from distgrow.data.columns import REST, Precedent, Wanted
 from distgrow.data.id_values import TEXT, UNDECODED
@@ -16,6 +16,7 @@ from distgrow.data.sources import Log
 from distgrow.errors import UserError
 
 _LONGEST_CELL = 2000  # characters
+_FIRST_COLUMN = columns.name_by_position(0)  # of a file with no header
 
 
 class ItemTable(NamedTuple):
@@ -30,33 +31,29 @@ def read_table(
     source: Log, known_ids: pa.Array, log_columns: Sequence[str], separator: str | None
 ) -> ItemTable:
     """Read a table that has some of the `known_ids`. `log_columns` name the log's item column."""
-    problems: list[UserError] = []
-    for wanted in _ways_to_find_ids(log_columns, separator):
+    problem = None
+    # A precedent's names win over the usual ones. The first column with some known ids is taken.
+    for id_names in (log_columns, ["id"], [_FIRST_COLUMN]):
+        wanted = Wanted(
+            {"item": None, REST: None}, precedent=Precedent({"item": id_names}, separator=separator)
+        )
         try:
             chunks = list(reader.strict_chunks(source, wanted, explode=False))
-        except columns.UnclearColumn as error:
-            problems.append(error)
+        except columns.UnclearColumn:
             continue
-        raw_ids = reader.read([chunk.select(["item"]) for chunk in chunks], Wanted({"item": None}))["item"]
+        raw_ids = reader.concatenate([chunk.select(["item"]) for chunk in chunks])["item"]
         codes, item_ids = ids.encode(raw_ids, "item")
-        if (ids.IdIndex(known_ids).find(item_ids) >= 0).any():
+        is_known = ids.IdIndex(known_ids).find(item_ids) >= 0
+        if _FIRST_COLUMN in id_names and not np.isin(codes[:1], np.flatnonzero(is_known)).any():
+            continue  # the first line may be a header
+        compatibility.check_spelling(known_ids, item_ids, "item", "the log")
+        if is_known.any():
             return ItemTable(item_ids, _cells_by_item(chunks, codes))
-        problems.insert(0, _nothing_in_common(item_ids, known_ids))
-    if isinstance(problems[0], columns.UnclearColumn):
-        raise UserError(
-            f"{problems[0].problem}. Name the item table's column of ids as the log's is named, or `item_id`."
-        )
-    raise problems[0]
-
-
-def _ways_to_find_ids(log_columns: Sequence[str], separator: str | None) -> list[Wanted]:
-    """As in the log or by a usual name; in a column `id`; or in the only column, which needs no header."""
-    roles = {"item": None, REST: None}
-    return [
-        Wanted(roles, precedent=Precedent({"item": log_columns}, separator=separator)),
-        Wanted(roles, precedent=Precedent({"item": ["id"]}, separator=separator)),
-        Wanted({"item": None}),
-    ]
+        problem = problem or _nothing_in_common(item_ids, known_ids)
+    raise problem or UserError(
+        "It is not clear which column of the item table has the ids. "
+        "Give that column the name that it has in the log, or call it `id`."
+    )
 
 
 def _nothing_in_common(item_ids: pa.Array, known_ids: pa.Array) -> UserError:

@@ -63,7 +63,7 @@ def _with_lists_opened(text: pa.Array) -> pa.Array:
 def words(cells: pa.Array) -> Values:
     """Each cell's words. In a script without spaces, those are the pairs of neighbouring characters."""
     text = _folded(pc.utf8_slice_codeunits(cells, 0, _READ_CHARACTERS))
-    text = pc.replace_substring_regex(text, r"</?[a-z][^<>]*>|&#?\w+;", " ")  # HTML
+    text = pc.replace_substring_regex(text, r"&#?\w+;", " ")  # HTML's entities
     if not _is_ascii(text):
         text = pc.replace_substring_regex(text, f"({UNSPACED}+)", r" \1 ")
         text = pc.replace_substring_regex(text, f"({UNSPACED})", r"\1 \1")  # abc → a ab bc c
@@ -85,8 +85,9 @@ def numbers(text: pa.Array) -> np.ndarray:
 
 
 def _folded(text: pa.Array) -> pa.Array:
-    """In one spelling: lower case, and with accents and wide letters in their usual form."""
-    return pc.utf8_lower(text if _is_ascii(text) else pc.utf8_normalize(text, "NFKC"))
+    """In one spelling: lower case, without HTML's tags, and with accents and wide letters in one form."""
+    text = pc.utf8_lower(text if _is_ascii(text) else pc.utf8_normalize(text, "NFKC"))
+    return pc.replace_substring_regex(text, r"</?[a-z][^<>]*>", " ")
 
 
 def _is_ascii(text: pa.Array) -> bool:
