@@ -47,6 +47,7 @@ def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ran
 
     Item b counts 1/k in item a's row when it comes k events after a, and half that when it comes before. Rows
     sum to one. A user's scores are the sum of their last items' rows, each step back at half the weight.
+    With baskets, k counts visits, and two items of one basket count half for each other.
     """
     recent = replace(asked, start=np.maximum(asked.start, asked.stop - REACH))
     needed_items = np.unique(recent.events())
