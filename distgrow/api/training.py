@@ -1,7 +1,6 @@
 """Training a recommender."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from distgrow.api import outputs
@@ -78,7 +77,7 @@ def fit(
         if outputs.same(parent.path, folder):
             raise UserError("--out must be a new folder: the run of --from is left as it is.")
         changes = inherited(parent, changes)
-        request = replace(request, ties=parent.settings.data.ties)
+        request = ReadRequest(log, request.options, ties=parent.settings.data.ties)
         data = updated(parent.data, request, Executor(scratch), keeps_duplicates(folder))
 
     from distgrow.launch.training import fit_run

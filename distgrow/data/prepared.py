@@ -257,7 +257,7 @@ class Prepared:
 
     def summary(self) -> dict[str, Any]:
         """What `prepare --json` prints."""
-        summary = {
+        summary: dict[str, Any] = {
             **self.counts_as_read(),
             "dropped_rows": self.dropped,
             "order": "time" if self.has_times else "file",

@@ -71,7 +71,7 @@ def _column(name: str, cells: pa.Array, slot: int) -> TableColumn:
         raise _Useless("blank")
     if _share(cells, r"^\W*((https?:)?//|www\.)|(?i:\.(jpe?g|png|gif|webp|html?)\W*$)") > 0.5:
         raise _Useless("links")
-    if len(cells.unique()) == 1 < len(cells):
+    if len(cells) > 1 and _is_constant(found, len(cells)):
         raise _Useless("constant")
 
     numbers = values.numbers(found.text)
@@ -95,6 +95,12 @@ def _column(name: str, cells: pa.Array, slot: int) -> TableColumn:
         "kind": LIST if len(found.text) > 1.05 * len(cells) else CATEGORY,
         "separator": separator,
     }
+
+
+def _is_constant(found: values.Values, cells: int) -> bool:
+    """Whether every cell has the same values."""
+    pairs = pa.table({"row": found.row, "text": found.text}).group_by(["row", "text"]).aggregate([])
+    return len(pairs) == cells * len(found.text.unique())
 
 
 def _are_measures(name: str, found: values.Values, numbers: int, cells: int) -> bool:

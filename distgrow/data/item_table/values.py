@@ -20,6 +20,8 @@ _CURRENCY = r"[\p{Sc}\pZ%']|^(usd|eur|gbp|chf)|(usd|eur|gbp|chf|kr|zł)$"
 _COMMAS_IN_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$"
 _POINTS_IN_THOUSANDS = r"^[-+]?[1-9]\d{0,2}((\.\d{3})+,\d+|(\.\d{3}){2,})$"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?$"
+_YEAR_FIRST = r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ t].*)?$"
+_YEAR_LAST = r"^(?:\d\d?[-/. ]+(?:\d\d?|\pL+)|\pL+\.? \d\d?)[-/., ]+((?:19|20)\d\d)(?:[ ,].*)?$"
 
 
 class Values(NamedTuple):
@@ -73,15 +75,22 @@ def words(cells: pa.Array) -> Values:
 
 
 def numbers(text: pa.Array) -> np.ndarray:
-    """`categories` as float64, or NaN. Prices may have a currency, and ISO dates give their seconds."""
-    dates = pc.strptime(pc.utf8_slice_codeunits(text, 0, 10), "%Y-%m-%d", "s", error_is_null=True)
+    """`categories` as float64, or NaN. Prices may have a currency, and dates give their seconds."""
+    seconds = _dates(text).cast(pa.int64()).cast(pa.float64())
     text = pc.replace_substring_regex(text, _CURRENCY, "")
     for pattern, mark in ((_COMMAS_IN_THOUSANDS, ","), (_POINTS_IN_THOUSANDS, ".")):
         text = pc.if_else(pc.match_substring_regex(text, pattern), pc.replace_substring(text, mark, ""), text)
     text = pc.replace_substring(text, ",", ".")
     parsed = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, pa.scalar(None, TEXT))
-    either = pc.coalesce(parsed.cast(pa.float64()), dates.cast(pa.int64()).cast(pa.float64()))
+    either = pc.coalesce(parsed.cast(pa.float64()), seconds)
     return either.to_numpy(zero_copy_only=False)
+
+
+def _dates(text: pa.Array) -> pa.Array:
+    """Timestamps, or null. A date that ends in its year gives only that, as 1/2/2024 is ambiguous."""
+    text = pc.replace_substring_regex(text, _YEAR_FIRST, r"\1-\2-\3")
+    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\1-07-01")
+    return pc.strptime(text, "%Y-%m-%d", "s", error_is_null=True)
 
 
 def _folded(text: pa.Array) -> pa.Array:
