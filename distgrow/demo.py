@@ -1,5 +1,6 @@
 """`distgrow demo`: train, evaluate and recommend on a generated shop."""
 
+import itertools
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,7 +46,8 @@ _PRODUCTS = len(_AISLES) * AISLE  # before the launches
 _UNSOLD = _PRODUCTS  # the first aisle's launch, which has no event
 
 _SHOWN = 4  # products of a sample shopper's basket and list
-_SEARCHED_SHOPPERS = 300  # for one who gets the new product
+_SHOWN_SHOPPERS = 2
+_SHOPPERS = [f"shopper-{number}" for number in range(300)]  # from whom the samples are taken
 _SEARCHED_LENGTH = 10
 
 
@@ -95,15 +97,21 @@ def run_demo(out: Path, workers: int = 2) -> None:
 
     names = dict(zip(items["item_id"].to_pylist(), items["name"].to_pylist(), strict=True))
     print()
-    for shopper in ("shopper-1", "shopper-2"):
+    with_full_basket = (shopper for shopper in _SHOPPERS if len(_last_basket(log, shopper)) >= _SHOWN - 1)
+    for shopper in itertools.islice(with_full_basket, _SHOWN_SHOPPERS):
         _print_shopper(shopper, model, log, names, _SHOWN)
     _print_new_product(items["item_id"][_UNSOLD].as_py(), model, log, names)
     print(f"\nNext: distgrow recommend {shlex.quote(str(out))} --all --out recommendations.csv")
 
 
-def _print_shopper(shopper: str, model: "Recommender", log: pa.Table, names: dict[str, str], k: int) -> None:
+def _last_basket(log: pa.Table, shopper: str) -> list[str]:
     events = log.filter(pc.equal(log["user_id"], shopper))
-    basket = events.filter(pc.equal(events["timestamp"], pc.max(events["timestamp"])))["item_id"].to_pylist()
+    last = events.filter(pc.equal(events["timestamp"], pc.max(events["timestamp"])))
+    return last["item_id"].to_pylist()
+
+
+def _print_shopper(shopper: str, model: "Recommender", log: pa.Table, names: dict[str, str], k: int) -> None:
+    basket = _last_basket(log, shopper)
     recommended = model.recommend([shopper], k=k)["item_id"].to_pylist()
     more = f" and {len(basket) - _SHOWN} more" if len(basket) > _SHOWN else ""
     print(f"{shopper}'s last basket: {', '.join(names[item] for item in basket[:_SHOWN])}{more}")
@@ -111,14 +119,15 @@ def _print_shopper(shopper: str, model: "Recommender", log: pa.Table, names: dic
 
 
 def _print_new_product(product: str, model: "Recommender", log: pa.Table, names: dict[str, str]) -> None:
-    """How many of some shoppers get it, and the one who gets it first."""
-    shoppers = [f"shopper-{number}" for number in range(_SEARCHED_SHOPPERS)]
-    lists = model.recommend(shoppers, k=_SEARCHED_LENGTH)
+    """How many of some shoppers get it, and the list of one who has just bought from its department."""
+    lists = model.recommend(_SHOPPERS, k=_SEARCHED_LENGTH)
     listed = lists.filter(pc.equal(lists["item_id"], product)).sort_by("rank")
     print(
         f"\n{names[product]} is new: it is in the item table, and nobody has bought it. "
-        f"{len(listed)} of {len(shoppers)} shoppers have it in their top {_SEARCHED_LENGTH}."
+        f"{len(listed)} of {len(_SHOPPERS)} shoppers have it in their top {_SEARCHED_LENGTH}."
     )
-    if len(listed):
-        k = max(_SHOWN, listed["rank"][0].as_py())
-        _print_shopper(listed["user_id"][0].as_py(), model, log, names, k)
+    department = product.partition("-")[0]
+    for row in listed.to_pylist():
+        if _last_basket(log, row["user_id"])[0].startswith(department):
+            _print_shopper(row["user_id"], model, log, names, max(_SHOWN, row["rank"]))
+            return

@@ -204,10 +204,12 @@ def test_the_verdict_names_the_best_rule_that_is_not_clearly_beaten(leads, winne
     assert words in verdict["text"]
 
 
-def test_reported_metrics_are_those_of_scoring_every_item(trained):
-    run = Run(trained)
+def test_reported_metrics_are_those_of_scoring_every_item(shop, tmp_path):
+    settings = BRIEF | {"train.max_steps": 30, "data.split": "leave-one-out", "model.event_features": False}
+    distgrow.fit(shop, tmp_path / "run", settings)
+    run = Run(tmp_path / "run")
     network, _ = load_network(run, Communicator())
-    questions = questions_of(run.data, run.split.test[::40])
+    questions = questions_of(run.data, run.split.test[:12])
     targets = questions.answers.events()
     hits = metrics.model_hits(TopK(network), questions, drop_seen=True)
     for user, target in enumerate(targets):

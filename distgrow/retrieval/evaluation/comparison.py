@@ -48,7 +48,7 @@ def verdict(model: str, leads: Mapping[str, Mapping[str, Any]]) -> dict[str, Any
     rule = (unbeaten or best_first)[0]
     outcome = winner(leads[rule], "model", "rule")
     opening = {"model": "No rule wins", "rule": "A rule wins", None: "A rule does as well"}[outcome]
-    rival = f"the rule '{rule}'" if unbeaten else f"the best one, '{rule}'"
+    rival = f"the rule '{rule}'" if unbeaten else f"the best, '{rule}'"
     return {
         "winner": outcome,
         "rule": rule,

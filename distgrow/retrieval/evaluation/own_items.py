@@ -19,13 +19,13 @@ _MOST_HALVINGS = 1000  # so that no weight becomes zero
 _ITEM_BITS = 0xFFFFFFFF
 
 # Fills `items` [histories, k] with each history's best items, given `counts` and a buffer of zeros like it.
-_Search = Callable[[Histories, np.ndarray, FloatArray, IntArray], None]
+_Search = Callable[[Histories, np.ndarray, np.ndarray, IntArray], None]
 
 
 def by_frequency(half_life: float, counts: np.ndarray, filler: Ranking) -> Ranking:
     """Each event counts half for every `half_life` of its age, in seconds, or without a clock in visits."""
 
-    def search(histories: Histories, counts: np.ndarray, weights: FloatArray, items: IntArray) -> None:
+    def search(histories: Histories, counts: np.ndarray, weights: np.ndarray, items: IntArray) -> None:
         seconds_per_tick = histories.schema.seconds_per_tick or 0.0
         _most_frequent(*_log(histories), seconds_per_tick, half_life, counts, weights, items)
 
@@ -35,7 +35,7 @@ def by_frequency(half_life: float, counts: np.ndarray, filler: Ranking) -> Ranki
 def by_recency(counts: np.ndarray, filler: Ranking) -> Ranking:
     """The items of the last visit, then those of the one before, and so on."""
 
-    def search(histories: Histories, counts: np.ndarray, weights: FloatArray, items: IntArray) -> None:
+    def search(histories: Histories, counts: np.ndarray, weights: np.ndarray, items: IntArray) -> None:
         _most_recent(*_log(histories), counts, weights, items)
 
     return _ranking(search, counts, filler)
@@ -70,7 +70,7 @@ def _most_frequent(
     seconds_per_tick: float,
     half_life: float,
     counts: np.ndarray,
-    weights: FloatArray,
+    weights: np.ndarray,
     items: IntArray,
 ) -> None:
     for user in range(len(start)):
@@ -93,7 +93,7 @@ def _most_recent(
     start: IntArray,
     stop: IntArray,
     counts: np.ndarray,
-    weights: FloatArray,
+    weights: np.ndarray,
     items: IntArray,
 ) -> None:
     for user in range(len(start)):
@@ -106,7 +106,7 @@ def _most_recent(
 
 
 @numba.njit(**HELPER)
-def _take_heaviest(history: IntArray, counts: np.ndarray, weights: FloatArray, items: IntArray) -> None:
+def _take_heaviest(history: IntArray, counts: np.ndarray, weights: np.ndarray, items: IntArray) -> None:
     """Fill `items` [k] with the history's items by falling weight, and set their weights back to zero."""
     best_weights = np.zeros(len(items))
     best_keys = np.zeros(len(items), np.int64)
