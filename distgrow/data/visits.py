@@ -9,15 +9,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distgrow.data.arrays import containing
+from distgrow.data.arrays import containing, offsets_of, ranges
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
 from distgrow.jit.annotations import IntArray
 from distgrow.jit.compiling import kernel
 
+_DRAWS_PER_QUESTION = 12
+
 
 def visit_bounds(histories: Histories, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the visit of each of the `events` starts and stops. Each event lies in the history at its place."""
+    """Where the visit of each of the `events` starts and stops. Each lies in the history at its place."""
     if not histories.schema.baskets:
         return events, events + 1
     start = np.empty(events.shape, np.int64)
@@ -79,3 +81,20 @@ def questions_of(data: Prepared, events: np.ndarray) -> Questions:
     answers = Histories.packed(items, np.bincount(keys >> 32, minlength=len(starts)))
     user = containing(data.offsets, starts)
     return Questions(replace(data.whole_histories()[user], stop=starts), answers, user)
+
+
+def sampled_questions(data: Prepared, training: Histories, most: int, seed: int) -> Questions:
+    """Up to `most` of the training visits that have an event to predict and an event before them."""
+    rng = np.random.default_rng(seed)
+    offsets = offsets_of(training.lengths)
+    drawn = np.sort(rng.choice(offsets[-1], min(offsets[-1], _DRAWS_PER_QUESTION * most), replace=False))
+    history = containing(offsets, drawn)
+    events = training.start[history] + drawn - offsets[history]
+    start, stop = visit_bounds(training[history], events)
+    # Only a visit's first event stands for it, so that large baskets are no likelier than small ones.
+    is_drawn = (events == start) & (start > training.start[history])
+    events = ranges(start[is_drawn], (stop - start)[is_drawn])
+    if data.type is not None:
+        events = events[data.schema.is_target(data.type[events])]
+    questions = questions_of(data, events)
+    return questions[rng.permutation(len(questions))[:most]]

@@ -5,27 +5,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distgrow.rescoring.shortlist import FROM_NETWORK
 
-_NETWORK_COLUMNS = 3
-_LOWEST_SCORE = -30.0
-
-
-def gate_inputs(evidence: list[np.ndarray], scores: np.ndarray) -> Tensor:
-    """[users, places, inputs]: the logs of the evidence, and three of the network's `scores` [users, places].
-
-    Those are of the item, of the user's likeliest item, and of the last that the network put on the shortlist.
-    """
-    columns = sum(group.shape[-1] for group in evidence)
-    inputs = np.empty((*scores.shape, columns + _NETWORK_COLUMNS), np.float32)
-    np.concatenate(evidence, axis=-1, out=inputs[..., :columns])
-    inputs[..., columns:] = 0
-    np.log1p(inputs, out=inputs)
-    bounded_scores = np.maximum(scores, _LOWEST_SCORE)
-    inputs[..., columns] = bounded_scores
-    inputs[..., columns + 1] = bounded_scores[:, 0, None]
-    inputs[..., columns + 2] = bounded_scores[:, FROM_NETWORK - 1, None]
-    return torch.from_numpy(inputs)
+def logs_of(evidence: list[np.ndarray], spare_columns: int = 0) -> np.ndarray:
+    """log(1 + x) of groups of columns, side by side. Each is [users, places, n], or [users, 1, n]."""
+    columns = sum(group.shape[2] for group in evidence)
+    logs = np.zeros((*evidence[0].shape[:2], columns + spare_columns), np.float32)
+    start = 0
+    for group in evidence:
+        logs[..., start : start + group.shape[2]] = group
+        start += group.shape[2]
+    return torch.from_numpy(logs).add_(1).log_().numpy()
 
 
 class Gate(nn.Module):
@@ -49,10 +38,11 @@ class Gate(nn.Module):
         hidden_path = F.silu(hidden) @ F.pad(self.out, (0, 1))
         return (hidden_path + linear_path).view(inputs.shape[:-1])
 
-    def for_raw_inputs(self, centre: Tensor, spread: Tensor) -> dict[str, Tensor]:
-        """The parameters that give on raw inputs what its own give on `(inputs - centre) / spread`."""
-        weight = self.weight / spread
-        return {"weight": weight, "bias": self.bias - weight @ centre, "out": self.out}
+    @torch.no_grad()
+    def take_raw_inputs(self, centre: Tensor, spread: Tensor) -> None:
+        """Change it to give on raw inputs what it gave on `(inputs - centre) / spread`."""
+        self.weight.div_(spread)
+        self.bias.sub_(self.weight @ centre)
 
     @staticmethod
     @torch.no_grad()
@@ -74,7 +64,5 @@ def _merge_layers(parameters: list[Tensor]) -> Tensor:
 
 
 def rescored_logits(scores: Tensor, log_factors: Tensor) -> Tensor:
-    """[users, places + 1] the logit of each shortlisted item, and then one for all other items together."""
-    shortlisted_mass = scores.exp().sum(1, keepdim=True)
-    rest = (1 - shortlisted_mass).clamp_min(1e-6).log()
-    return torch.cat([scores + log_factors, rest], 1)
+    """[users, places + 1]. The last of the `scores` is that of all other items together, and has no factor."""
+    return scores + F.pad(log_factors, (0, 1))

@@ -1,4 +1,4 @@
-"""Candidates and evidence from the user's own history: how often, how lately and how regularly an item came."""
+"""Candidates and evidence from the user's own history: how often, how lately and how regularly items came."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from distgrow.rescoring.counting import slot_of
 from distgrow.rescoring.recipe import Recipe
 
 READ_EVENTS = 1000  # a user's last
+OWN_PLACES = 40  # of a shortlist
 
 # The columns of the evidence. Ages count back from the user's last event, in paces or in visits.
 VISITS = 0  # that have the item
@@ -86,28 +87,35 @@ class Timeline:
         _fill_users(histories.item, histories.start, histories.stop, columns, items, filled, evidence)
         return evidence
 
-    def user_evidence(self, is_known: np.ndarray, recipe: Recipe, now: float | None) -> FloatArray:
-        """[users, columns] ≥ 0, of each history as a whole. `is_known` [events] tells the known items."""
+    def user_evidence(self) -> FloatArray:
+        """[users, columns] ≥ 0, of each history as a whole."""
         histories = self.histories
         first = histories.start
         last = histories.stop - 1
         visits = self.visit_age[first] + 1
         previous_visit = np.maximum(last - self.visit_size[last], first)
-        last_known = np.maximum.reduceat(np.where(is_known, np.arange(len(is_known)), -1), first)
-        distinct_items = np.bincount(np.unique(histories.keys()) >> 32, minlength=len(histories))
+        keys = np.sort(histories.keys())
+        repeats = np.bincount(keys[1:][keys[1:] == keys[:-1]] >> 32, minlength=len(histories))
         columns = [
             visits,
             self.visit_size[last],
             _AGE_SCALE * self.age[first] / visits,
             _AGE_SCALE * self.age[previous_visit],
-            last - np.maximum(last_known, first - 1),
-            10 * (1 - distinct_items / histories.lengths),
+            10 * repeats / histories.lengths,
             self.is_target[last],
             10 * self.type_weight[last],
         ]
+        return np.stack(columns, axis=1).astype(np.float32)
+
+    def staleness(self, is_known: np.ndarray, recipe: Recipe, now: float | None) -> FloatArray:
+        """[users, columns] ≥ 0: how far each history has gone past the model. `is_known` is [events]."""
+        histories = self.histories
+        last = histories.stop - 1
+        last_known = np.maximum.reduceat(np.where(is_known, np.arange(len(is_known)), -1), histories.start)
+        columns = [last - np.maximum(last_known, histories.start - 1)]
         if recipe.trends and now is not None:
-            # How far the history's last event lies after the model's newest, or before it.
             lead = 50 * (histories.seconds(last) - now) / recipe.pace
+            # No gate has learned from a lead of much more than a pace.
             columns += [lead.clip(0, 100), (-lead).clip(0, None)]
         return np.stack(columns, axis=1).astype(np.float32)
 

@@ -2,7 +2,8 @@
 
 P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist
 and it is one elsewhere. The shortlist follows from the history alone, not from k or from any filter.
-An item that the network does not know can be on the shortlist of a user who has it in their history.
+On the shortlist, the repeat model's probability of a user's own item is added to the network's. So an item
+that the network does not know can be recommended to a user who has it in their history.
 """
 
 from dataclasses import dataclass
@@ -19,19 +20,23 @@ from distgrow.embedding.topk import log_probabilities, top_k
 from distgrow.model.known_items import KnownItems
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
-from distgrow.rescoring.gate import Gate, gate_inputs, rescored_logits
+from distgrow.rescoring.gate import Gate, logs_of, rescored_logits
 from distgrow.rescoring.neighbours import EVENTS
 from distgrow.rescoring.shortlist import FROM_NETWORK, Sources
 
-_UNKNOWN_SCORE = -8.0  # stands for the log probability of an item that the network does not know
+_UNKNOWN_SCORE = -12.0  # stands for the log probability of an item that the network does not know
+_LOWEST_SCORE = -30.0  # among the gate's inputs
+_LOWEST_REPEAT_SCORE = -12.0
+_LEAST_REST = 1e-6
 
 
 class Shortlists(NamedTuple):
     """Some users' shortlists, ready for the gate."""
 
     items: np.ndarray  # [users, places], −1 where there is none
-    scores: np.ndarray  # [users, places] the network's log probabilities
-    inputs: Tensor  # [users, places, INPUTS]
+    network_scores: np.ndarray  # [users, places] log probabilities
+    scores: np.ndarray  # [users, places + 1] the logits before the gate; the last is of all other items
+    inputs: Tensor  # [users, places, inputs]
 
 
 def shortlists_of(
@@ -42,14 +47,25 @@ def shortlists_of(
     keep_seen = bool(network.settings.data.keep_seen)
     left_out = None if keep_seen else known.events_of(histories)
     likeliest, likeliest_scores = top_k(network.table, queries, FROM_NETWORK, left_out, known.rows)
-    items, evidence = sources.shortlist(histories, known, likeliest, keep_seen)
+    items, columns, repeat_scores = sources.shortlist(histories, known, likeliest, keep_seen)
 
-    others = items[:, FROM_NETWORK:]
-    known_others = known.or_none(others)
-    other_scores = log_probabilities(network.table, queries, known_others)
-    other_scores[others != known_others] = _UNKNOWN_SCORE
-    scores = np.concatenate([likeliest_scores, other_scores], 1)
-    return Shortlists(items, scores, gate_inputs(evidence, scores))
+    others = known.or_none(items[:, FROM_NETWORK:])
+    network_scores = np.hstack([likeliest_scores, log_probabilities(network.table, queries, others)])
+    rest = np.log(np.maximum(1 - np.exp(network_scores).sum(1, keepdims=True), _LEAST_REST))
+    scores = network_scores.copy()
+    scores[:, FROM_NETWORK:][others != items[:, FROM_NETWORK:]] = _UNKNOWN_SCORE
+
+    # Of the item itself, of the user's likeliest, and of the last that the network put on the shortlist.
+    bounded = np.maximum(scores, _LOWEST_SCORE)
+    score_columns = [bounded, bounded[:, :1], bounded[:, FROM_NETWORK - 1, None]]
+    if repeat_scores is not None:
+        score_columns.append(np.maximum(repeat_scores, _LOWEST_REPEAT_SCORE))
+        with np.errstate(invalid="ignore"):  # damaged weights
+            scores = np.logaddexp(scores, repeat_scores)
+    inputs = logs_of(columns, spare_columns=len(score_columns))
+    for place, column in enumerate(score_columns, start=-len(score_columns)):
+        inputs[..., place] = column
+    return Shortlists(items, network_scores, np.hstack([scores, rest]), torch.from_numpy(inputs))
 
 
 @dataclass(frozen=True)
@@ -138,7 +154,7 @@ class RescoredModel:
         if not drop_seen and not self._shortlists_seen_items:
             # Seen items were kept off the shortlists, however likely they are.
             return np.arange(len(kth_logits))
-        bound = shortlists.scores[:, FROM_NETWORK - 1]  # no item off the shortlist is likelier
+        bound = shortlists.network_scores[:, FROM_NETWORK - 1]  # no item off the shortlist is likelier
         is_complete = kth_logits > bound
         # Workers must agree on this, even if their processors round the gate differently.
         votes = self.network.table.comm.all_reduce(torch.from_numpy((~is_complete).astype(np.int32)))

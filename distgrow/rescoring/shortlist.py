@@ -5,6 +5,7 @@ that the list still lacks. No history may be empty, and everything here is a col
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +16,17 @@ from distgrow.model.known_items import KnownItems
 from distgrow.rescoring import neighbours
 from distgrow.rescoring.content import Content
 from distgrow.rescoring.counting import KINDS, slot_of
+from distgrow.rescoring.gate import Gate
 from distgrow.rescoring.neighbours import LastEvents
-from distgrow.rescoring.own_items import Timeline
+from distgrow.rescoring.own_items import OWN_PLACES, Timeline
 from distgrow.rescoring.recipe import Recipe
+from distgrow.rescoring.repeats import repeat_scores
 from distgrow.rescoring.statistics import statistics_evidence
 from distgrow.rescoring.transitions import Transitions
 
 # The places that each source gets.
 FROM_NETWORK = 32
-FROM_OWN = 40
+FROM_OWN = OWN_PLACES
 FROM_TRENDING = 24
 FROM_SIMILAR = 24
 FROM_RECENT = 16
@@ -35,6 +38,15 @@ _RECENT_COLUMNS = np.r_[:KINDS, neighbours.SHARES : neighbours.LINKS + 1]
 _SLOTS = 4096  # of a hash table: a power of two, well above a shortlist and its nominees
 
 
+class Evidence(NamedTuple):
+    """Some users' shortlisted items, and what the sources say of them."""
+
+    items: IntArray  # [users, places], −1 where there is none
+    # Groups of columns ≥ 0, as `gate.logs_of` takes them. The first `neighbours.EVIDENCE` are the transitions'.
+    columns: list[FloatArray]
+    repeat_scores: FloatArray | None = None  # [users, places], if there is a repeat model
+
+
 @dataclass(frozen=True)
 class Sources:
     """All that a rescorer draws its candidates and its evidence from."""
@@ -44,15 +56,12 @@ class Sources:
     now: float | None = None  # the time of the newest event in the counts
     trending: IntArray | None = None  # [items], if the recipe has trends
     content: Content | None = None
+    repeats: Gate | None = None  # the repeat model
 
     def shortlist(
         self, histories: Histories, known: KnownItems, likeliest: IntArray, keep_seen: bool
-    ) -> tuple[IntArray, list[FloatArray]]:
-        """Items [users, places], −1 where there is none, and groups of columns [users, places, n] ≥ 0.
-
-        `likeliest` [users, FROM_NETWORK] comes from the network. The first `neighbours.EVIDENCE` columns are
-        those of the transitions.
-        """
+    ) -> Evidence:
+        """`likeliest` [users, FROM_NETWORK] comes from the network."""
         recipe = self.recipe
         known_events = known.events_of(histories)
         seen = None if keep_seen else histories
@@ -72,25 +81,30 @@ class Sources:
             recent.nominate(items, items.shape[1] - FROM_RECENT, keep_seen)
         items = _widened(items, FROM_COUNTS)
         of_all_time = LastEvents.of(self.transitions, known_events, recent=False)
-        evidence = [of_all_time.nominate(items, items.shape[1] - FROM_COUNTS, keep_seen)]
+        columns = [of_all_time.nominate(items, items.shape[1] - FROM_COUNTS, keep_seen)]
 
         known_items = known.or_none(items)
-        evidence.append(neighbours.item_evidence(self.transitions, known_events, known_items))
+        columns.append(neighbours.item_evidence(self.transitions, known_events, known_items))
         if recent is not None:
-            evidence.append(recent.nominate(items, items.shape[1], keep_seen=False)[..., _RECENT_COLUMNS])
+            columns.append(recent.nominate(items, items.shape[1], keep_seen=False)[..., _RECENT_COLUMNS])
         if timeline is None:
-            return items, evidence
+            return Evidence(items, columns)
 
         statistics = self.transitions.statistics(known.tree.row[known_items])
         statistics[known_items < 0] = 0
-        evidence.append(statistics_evidence(statistics, recipe))
-        of_users = timeline.user_evidence(known.contain(timeline.histories.item), recipe, self.now)
-        evidence.append(np.broadcast_to(of_users[:, None], (*items.shape, of_users.shape[1])))
-        if keep_seen:
-            evidence.append(timeline.nominate(items, items.shape[1]))
+        columns.append(statistics_evidence(statistics, recipe))
+        of_users = timeline.user_evidence()
+        columns.append(of_users[:, None])
+        columns.append(timeline.staleness(known.contain(timeline.histories.item), recipe, self.now)[:, None])
         if self.content is not None:
-            evidence.append(self.content.evidence(timeline, items))
-        return items, evidence
+            columns.append(self.content.evidence(timeline, items))
+        if not keep_seen:
+            return Evidence(items, columns)
+        of_own_items = timeline.nominate(items, items.shape[1])
+        columns.append(of_own_items)
+        if self.repeats is None:
+            return Evidence(items, columns)
+        return Evidence(items, columns, repeat_scores(self.repeats, of_own_items, of_users))
 
 
 def _widened(items: IntArray, places: int) -> IntArray:

@@ -1,4 +1,4 @@
-"""The rescorer's files in a run folder: chunks of counts, the gate, similar items, and a manifest that names them.
+"""The rescorer's files in a run folder: counts, similar items, the gates, and a manifest that names them.
 
 The manifest is written last, so a run has a rescorer once it has the manifest.
 """
@@ -27,6 +27,7 @@ from distgrow.storage.migrations.runs import rescorer_manifest
 from distgrow.storage.run_folder import RunFolder
 
 _GATE = "gate.safetensors"
+_REPEATS = "repeats.safetensors"
 _SIMILAR = "similar.safetensors"
 _RESIDENT_BYTES = 64 << 20  # larger counts are left to the page cache between requests
 
@@ -72,8 +73,16 @@ def read_recipe(manifest: Mapping[str, Any]) -> Recipe:
     return replace(recipe, type_weights=tuple((code, weight) for code, weight in recipe.type_weights))
 
 
-def read_gate(run: RunFolder) -> Gate:
-    stored = tensors.Mapped(run.memory / _GATE)
+def write_repeats(run: RunFolder, repeats: Gate) -> tensors.Checksums:
+    return tensors.write(run.memory / _REPEATS, repeats.state_dict())
+
+
+def read_repeats(run: RunFolder, manifest: Mapping[str, Any]) -> Gate | None:
+    return read_gate(run, _REPEATS) if _REPEATS in manifest["checksums"] else None
+
+
+def read_gate(run: RunFolder, name: str = _GATE) -> Gate:
+    stored = tensors.Mapped(run.memory / name)
     gate = Gate(inputs=stored["weight"].shape[1], units=len(stored["out"]))
     tensors.fill(gate.state_dict(), stored)
     return gate
@@ -87,7 +96,8 @@ def open_sources(
     content = None
     if recipe.content and data.content is not None:
         content = Content(data.content, data.attributes, read_similar(run))
-    return Sources(recipe, _open_counts(run, manifest, table), manifest["now"], trending, content)
+    counts = _open_counts(run, manifest, table)
+    return Sources(recipe, counts, manifest["now"], trending, content, read_repeats(run, manifest))
 
 
 def _open_counts(run: RunFolder, manifest: dict[str, Any], table: ShardedEmbedding) -> Transitions:
