@@ -82,8 +82,8 @@ def make_split(data: Prepared, settings: RequestedSettings) -> Split:
     if settings.data.holdout == "end" and not data.schema.has_clock:
         raise UserError("data.holdout=end needs real times. Name their column with --time-column.")
     split = _SPLITS[kind](data, settings, np.random.default_rng(settings.seed))
-    valid = _thinned(data, _askable(data, split.valid))
-    test = _thinned(data, _askable(data, split.test))
+    valid = thinned(data, _askable(data, split.valid))
+    test = thinned(data, _askable(data, split.test))
     split = _without_bots_past(data, replace(split, valid=valid, test=test))
 
     has_training_target = (split.learned(data).lengths > 1).any()
@@ -109,13 +109,13 @@ def _without_bots_past(data: Prepared, split: Split) -> Split:
 
 
 def _askable(data: Prepared, events: np.ndarray) -> np.ndarray:
-    """Those of a type to predict. A continued run must not be judged on events that its parent has learned."""
+    """Those of a type to predict. A continued run is not judged on events that its parent has learned."""
     if data.type is not None:
         events = events[data.schema.is_target(data.type[events])]
     return events if data.new is None else events[data.new[events]]
 
 
-def _thinned(data: Prepared, targets: np.ndarray) -> np.ndarray:
+def thinned(data: Prepared, targets: np.ndarray) -> np.ndarray:
     """Each held-out visit is ranked against its whole history, so a huge user's are thinned out evenly."""
     visits, visit_of_target = np.unique(visit_starts(data, targets), return_inverse=True)
     user = containing(data.offsets, visits)

@@ -12,7 +12,7 @@ from distgrow.host_memory import host_bytes
 from distgrow.launch import driver_calls
 from distgrow.launch.driver_client import cluster_address, ray_driver
 from distgrow.launch.job import Cluster, WorkerSpec, worker_range
-from distgrow.launch.training import check_room
+from distgrow.launch.training import catch_up_run, check_room
 from distgrow.launch.worker_group import local_worker_spec
 from distgrow.messages import logger
 from distgrow.options.commands import Workers
@@ -53,9 +53,13 @@ def run_sweep(
         sweep = open_sweep(sweep.path, manifest, data_module, trained)
         try:
             _spend(sweep, search, trial_workers, address)
+            trials = conclude(sweep)
+            # A small model does not repay starting several local workers again.
+            is_small = address is None and sweep.sizes and planning.is_small(sweep.sizes, sweep.settings)
+            catch_up_run(Run(sweep.best), 1 if is_small else trial_workers, address)
         except KeyboardInterrupt:
             raise Interrupted("Stopped. The same command resumes the sweep.") from None
-        return conclude(sweep)
+        return trials
 
 
 def _spend(sweep: Sweep, search: SearchOptions, workers: int, address: str | None) -> None:

@@ -13,7 +13,7 @@ from distgrow.launch.worker_group import local_worker_spec, worker_group
 from distgrow.messages import logger
 from distgrow.options.commands import Workers
 from distgrow.reporting import console
-from distgrow.retrieval import planning, tasks
+from distgrow.retrieval import catching_up, planning, tasks
 from distgrow.retrieval.run import Run
 from distgrow.storage import files
 from distgrow.training.callbacks import Callback, callback_queue
@@ -92,6 +92,21 @@ def fit_run(
     if not result["finished"]:
         raise Interrupted(f"Stopped at step {result['step']:,}. The same command resumes the run.")
     return result
+
+
+def catch_up_run(run: Run, workers: Workers, address: str | None) -> None:
+    """Let a finished run learn its held-out events, if it has yet to."""
+    if not catching_up.lacks_catch_up(run):
+        return
+    train = run.settings.train
+    needs_process_group = train.deepspeed is not None
+    with (
+        run.locked(),
+        worker_group(run, workers, train.device, address, needs_process_group=needs_process_group) as group,
+    ):
+        logger.info("The best trial learns the held-out events too.")
+        if not group.train(catching_up.catch_up, train.timeout, train.restarts):
+            raise Interrupted("Stopped. The same command resumes the sweep.")
 
 
 def _store(run: Run, settings: Settings, data_module: DataModule) -> None:

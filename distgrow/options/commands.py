@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 from distgrow.options.flags import Flag, Switch, count, duration
 from distgrow.options.reading import (
     Column,
-    ColumnOptions,
+    EventColumnOptions,
     FileName,
     Ids,
     ItemFileOptions,
@@ -104,10 +104,9 @@ class TuneOptions(ReadOptions, SweepOptions, RunOptions, total=False):
 # Using a recommender.
 
 
-class LaterLogOptions(ColumnOptions, total=False):
+class LaterLogOptions(EventColumnOptions, total=False):
     """How to read the log of `evaluate --test`, where it differs from the run's."""
 
-    event_column: Annotated[
         Column | None, Flag("the column of event types: its name, or its position from 1", "NAME")
     ]
     rating_column: Annotated[
@@ -130,7 +129,7 @@ class EvaluateOptions(_LaterTestOptions, LaterLogOptions, RunOptions, total=Fals
     address: Address
 
 
-class RequestOptions(ColumnOptions, total=False):
+class RequestOptions(EventColumnOptions, total=False):
     """Of `Recommender.recommend`, which takes the users and the length of a list by position."""
 
     history: Annotated[

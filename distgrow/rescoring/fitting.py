@@ -14,7 +14,7 @@ from distgrow.rescoring.gate import Gate, rescored_logits
 
 MOST_QUESTIONS = 16_000  # that a gate learns from
 FOLDS = 2
-UNITS_PER_FOLD = 31  # with the linear path, a product then has a round number of columns
+UNITS = 31  # with the linear path, a product then has a round number of columns
 _MOST_STEPS = 400
 _LEAST_STEPS = 60
 _MOST_EPOCHS = 10
@@ -22,7 +22,9 @@ _BATCH = 128
 _PEAK_LR = 0.01
 _BETAS = (0.9, 0.98)
 _WEIGHT_DECAY = 0.01
-_PENALTY = 5.0  # on the squared weights, against the loss summed over questions
+PENALTY = 5.0  # on the squared weights, against the loss summed over questions
+_FEW_QUESTIONS = 2000  # with fewer, these penalties are tried too
+_STRONGER_PENALTIES = (60.0, 2000.0)
 _STANDARDISING_QUESTIONS = 1000  # from which the inputs' mean and spread are taken
 _LEAST_SPREAD = 0.05
 _LIST_LENGTH = 10  # a basket's items share its weight as they do in NDCG at this length
@@ -67,7 +69,12 @@ def labels_of(is_answer: np.ndarray, elsewhere: np.ndarray, questions: Questions
     return torch.from_numpy(np.column_stack([is_answer, elsewhere]) * weight[:, None]).float()
 
 
-def cross_fit(examples: Examples, precision: torch.dtype) -> tuple[Gate, np.ndarray]:
+def penalties_for(examples: Examples) -> tuple[float, ...]:
+    """Those that are worth comparing."""
+    return (PENALTY, *_STRONGER_PENALTIES) if len(examples.user) < _FEW_QUESTIONS else (PENALTY,)
+
+
+def cross_fit(examples: Examples, penalty: float, precision: torch.dtype) -> tuple[Gate, np.ndarray]:
     """Fit one gate for each fold of the users, to the questions of the other folds.
 
     Returns the mean of the gates, and each question's logits under the gate that has not seen its user.
@@ -77,23 +84,23 @@ def cross_fit(examples: Examples, precision: torch.dtype) -> tuple[Gate, np.ndar
     gates = []
     for fold in range(FOLDS):
         others = torch.nonzero(fold_of_question != fold)[:, 0]
-        gates.append(train_gate(examples, others, UNITS_PER_FOLD, precision, seed=fold))
+        gates.append(train_gate(examples, others, penalty, precision, seed=fold))
         own = torch.nonzero(fold_of_question == fold)[:, 0]
         rescored[own] = examples.rescored(gates[-1], own)
     return Gate.mean_of(gates), rescored.numpy()
 
 
 def train_gate(
-    examples: Examples, questions: Tensor, units: int, precision: torch.dtype, seed: int = 0
+    examples: Examples, questions: Tensor, penalty: float, precision: torch.dtype, seed: int = 0
 ) -> Gate:
     """A new gate, trained on these `questions` alone, with matrix products in this `precision`."""
-    gate = Gate(examples.inputs.shape[2], units, seed)
+    gate = Gate(examples.inputs.shape[2], UNITS, seed)
     questions = questions[examples.labels[questions].sum(1) > 0]
     if not len(questions):
         return gate
     centre, spread = _mean_and_spread(examples, questions)
     steps = int(np.clip(math.ceil(_MOST_EPOCHS * len(questions) / _BATCH), _LEAST_STEPS, _MOST_STEPS))
-    penalty = _PENALTY / examples.labels[questions].sum().item()
+    penalty /= examples.labels[questions].sum().item()
     generator = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(gate.parameters(), betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
 

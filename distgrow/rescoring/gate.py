@@ -64,5 +64,5 @@ def _merge_layers(parameters: list[Tensor]) -> Tensor:
 
 
 def rescored_logits(scores: Tensor, log_factors: Tensor) -> Tensor:
-    """[users, places + 1]. The last of the `scores` is that of all other items together, and has no factor."""
+    """[users, places + 1]. The last of the `scores` is of all other items together, and has no factor."""
     return scores + F.pad(log_factors, (0, 1))

@@ -42,7 +42,7 @@ _NEIGHBOURS_AND_OWN = SOURCE_EVENTS * NEIGHBOURS + REPEATABLE_EVENTS
 
 @dataclass(frozen=True)
 class LastEvents:
-    """Some users' last events, with the neighbours of their items. Arrays are [users, events], newest last."""
+    """Some users' last events, with their items' neighbours. Arrays are [users, events], newest last."""
 
     histories: Histories  # of known items alone; they may be empty
     entries: IntArray
@@ -69,7 +69,7 @@ class LastEvents:
         return LastEvents(histories, *transitions.entries(rows, recent), popularity, age)
 
     def nominate(self, items: IntArray, filled: int, keep_seen: bool) -> FloatArray:
-        """Fill the places of `items` [users, places] from `filled` on with the best candidates that they lack.
+        """Fill the places of `items` [users, places] from `filled` on with the best other candidates.
 
         Returns the first `SUMMED` columns of the evidence for all places, [users, places, SUMMED].
         """

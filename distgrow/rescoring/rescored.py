@@ -2,7 +2,7 @@
 
 P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist
 and it is one elsewhere. The shortlist follows from the history alone, not from k or from any filter.
-On the shortlist, the repeat model's probability of a user's own item is added to the network's. So an item
+On the shortlist, the repeat model's probability of a user's own item replaces the network's. So an item
 that the network does not know can be recommended to a user who has it in their history.
 """
 
@@ -60,8 +60,7 @@ def shortlists_of(
     score_columns = [bounded, bounded[:, :1], bounded[:, FROM_NETWORK - 1, None]]
     if repeat_scores is not None:
         score_columns.append(np.maximum(repeat_scores, _LOWEST_REPEAT_SCORE))
-        with np.errstate(invalid="ignore"):  # damaged weights
-            scores = np.logaddexp(scores, repeat_scores)
+        scores = np.where(np.isfinite(repeat_scores), repeat_scores, scores)
     inputs = logs_of(columns, spare_columns=len(score_columns))
     for place, column in enumerate(score_columns, start=-len(score_columns)):
         inputs[..., place] = column

@@ -42,7 +42,7 @@ class Evidence(NamedTuple):
     """Some users' shortlisted items, and what the sources say of them."""
 
     items: IntArray  # [users, places], −1 where there is none
-    # Groups of columns ≥ 0, as `gate.logs_of` takes them. The first `neighbours.EVIDENCE` are the transitions'.
+    # Groups of columns ≥ 0, as `gate.logs_of` takes them. Those of the transitions come first.
     columns: list[FloatArray]
     repeat_scores: FloatArray | None = None  # [users, places], if there is a repeat model
 

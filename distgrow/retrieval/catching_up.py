@@ -63,7 +63,7 @@ def _finish(run: CaughtUpRun) -> None:
 
 
 class _QuietLog(EventLog):
-    """The tested run's log, whose steps and metrics stay those of the tested model: it takes only warnings."""
+    """The run's log, whose steps and metrics stay those of the tested model: it takes only warnings."""
 
     def add(self, event: str, **values: Any) -> None:
         if event == "warning":

@@ -17,6 +17,7 @@ MANY_TARGETS = 5_000_000
 DENSE_TARGETS = 100  # for each item, from which a deeper encoder pays
 LONG_HISTORY = 100  # targets for each user
 LEAST_STEPS = 600
+FORWARD_SHARE = 0.35  # of the usual passes: forward in time, a network gains nothing from the rest
 CONTINUED_STEPS = 150
 MOST_CONTINUED_EPOCHS = 5
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
@@ -44,6 +45,8 @@ def resolve(
     choices["data.catch_up"] = settings.data.split == "default"
     schema = training.schema
     choices["model.event_features"] = schema.has_clock or schema.baskets or training.type is not None
+    if holds_out_end:
+        choices["train.epochs"] = _epochs(sizes, FORWARD_SHARE)
     if continued:
         choices["train.epochs"] = _continued_epochs(sizes)
     return filled(settings, choices, stored)
@@ -174,7 +177,7 @@ def _batch(sizes: Sizes) -> int:
     return int(np.clip(2**exponent, 512, 16384))
 
 
-def _epochs(sizes: Sizes) -> float:
+def _epochs(sizes: Sizes, share: float = 1.0) -> float:
     """Fewer passes over a log of more than a million targets, and enough over a small one."""
     shrinkage = min(1, 1e6 / sizes.targets)
     if _is_dense(sizes):
@@ -184,7 +187,7 @@ def _epochs(sizes: Sizes) -> float:
     else:
         epochs = 16 * shrinkage**0.85
     least_epochs = LEAST_STEPS * _batch(sizes) / sizes.targets
-    return float(np.clip(round(max(epochs, least_epochs)), 1, 100))
+    return float(np.clip(round(max(share * epochs, least_epochs)), 1, 100))
 
 
 def _continued_epochs(sizes: Sizes) -> float:

@@ -10,7 +10,7 @@ from distgrow.caller_state import PickledWhole, entry_point
 from distgrow.data.ids import IdIndex
 from distgrow.options.commands import DEFAULT_K, RequestOptions
 from distgrow.options.keywords import declared_keywords, select
-from distgrow.options.reading import ColumnOptions, Ids, ItemFileOptions
+from distgrow.options.reading import EventColumnOptions, Ids, ItemFileOptions
 from distgrow.retrieval import representations
 from distgrow.retrieval.pipeline import Pipeline, RankedLists
 from distgrow.retrieval.request import check_length, read_ids, read_request, reading_like
@@ -85,7 +85,7 @@ class Recommender(PickledWhole):
         if items is None:
             queries = np.arange(len(item_ids))
         else:
-            reading = reading_like(self.run, None, select(ColumnOptions, options))
+            reading = reading_like(self.run, None, select(EventColumnOptions, options))
             queries = self._pipeline.ids.known_items(read_ids(items, "item", reading), needed=True)
         k = min(k, len(item_ids))
         for chunk, neighbours, cosines in representations.nearest(self._pipeline.network, queries, k):

@@ -11,7 +11,7 @@ from distgrow.data.request import ReadRequest
 from distgrow.errors import UserError
 from distgrow.options.commands import RequestOptions
 from distgrow.options.keywords import select
-from distgrow.options.reading import ColumnOptions, Ids, Log
+from distgrow.options.reading import EventColumnOptions, Ids, Log
 from distgrow.retrieval.run import Run
 
 
@@ -50,7 +50,7 @@ def read_request(run: Run, users: Ids | None, k: int, options: RequestOptions) -
     if users is not None and history is not None:
         raise UserError("Give users or a history, not both.")
     check_length(k)
-    reading = reading_like(run, history, select(ColumnOptions, options))
+    reading = reading_like(run, history, select(EventColumnOptions, options))
     items = options["items"]
     exclude = options["exclude"]
     return Request(
@@ -68,7 +68,7 @@ def check_length(k: int) -> None:
         raise UserError(f"k must be at least 1, not {k}.")
 
 
-def reading_like(run: Run, log: Log | None, columns: ColumnOptions) -> ReadRequest:
+def reading_like(run: Run, log: Log | None, columns: EventColumnOptions) -> ReadRequest:
     """How to read a request's files: by the columns of the run's own log, where they have those."""
     precedent = replace(preparing.precedent_of(run.data), passed_over=())
     return ReadRequest(log, precedent=precedent, **columns)

@@ -28,14 +28,13 @@ from distgrow.storage import locks, tensors
 from distgrow.training.checkpoint import delivered_steps
 from distgrow.training.step import precision_of
 
-_FINAL_UNITS = 63
-
 
 class Verdict(TypedDict):
     """What validation made of the rescorer. It has no metrics if no validation visit has a history."""
 
     mixture: NotRequired[dict[str, float]]  # the metrics with the rescorer
     network: NotRequired[dict[str, float]]  # and without it
+    penalty: NotRequired[float]  # with which the gate was fitted
     used: bool
 
 
@@ -101,7 +100,7 @@ def _fit_to_all_held_out(tested: Run, manifest: dict[str, Any], comm: Communicat
     if examples is None:
         return None
     return fitting.train_gate(
-        examples, torch.arange(len(examples.user)), _FINAL_UNITS, _precision(network.settings)
+        examples, torch.arange(len(examples.user)), manifest["penalty"], _precision(network.settings)
     )
 
 
@@ -165,7 +164,10 @@ def _fit_and_judge(network: RetrievalModel, sources: Sources, questions: Questio
     if examples is None:
         return Gate(inputs=1, units=1), Verdict(used=False)
 
-    gate, scores = fitting.cross_fit(examples, _precision(network.settings))
-    rescored = metrics.means(metrics.hits_in(examples.items, scores, questions.answers))
-    is_better = rescored[metrics.HEADLINE] > alone[metrics.HEADLINE]
-    return gate, Verdict(mixture=rescored, network=alone, used=is_better)
+    fits = []
+    for penalty in fitting.penalties_for(examples):
+        gate, scores = fitting.cross_fit(examples, penalty, _precision(network.settings))
+        rescored = metrics.means(metrics.hits_in(examples.items, scores, questions.answers))
+        is_better = rescored[metrics.HEADLINE] > alone[metrics.HEADLINE]
+        fits.append((gate, Verdict(mixture=rescored, network=alone, penalty=penalty, used=is_better)))
+    return max(fits, key=lambda fit: fit[1]["mixture"][metrics.HEADLINE])

@@ -115,7 +115,7 @@ class Run(RunFolder):
 class CaughtUpRun(Run):
     """The part of a run that goes on from the tested model, and learns the held-out events too.
 
-    It has a tree, checkpoints and a rescorer of its own. Its events, its lock and its log are the tested run's.
+    It has a tree, checkpoints and a rescorer of its own. Its events and its lock are the tested run's.
     """
 
     tested: Run

@@ -9,7 +9,6 @@ from distgrow.data.histories import Histories
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.rescoring.rescored import RescoredModel
 
-
 # About the most that a chunk holds.
 _CHUNK_USERS = 1024
 _CHUNK_EVENTS = 1 << 23

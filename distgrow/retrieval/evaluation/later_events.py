@@ -13,7 +13,7 @@ from distgrow.data.ids import IdIndex
 from distgrow.data.joining import joined
 from distgrow.data.prepared import Prepared
 from distgrow.data.request import Filters, ReadRequest
-from distgrow.data.split import _thinned as thinned
+from distgrow.data.split import thinned
 from distgrow.data.subsets import subset
 from distgrow.data.visits import Questions, questions_of, visit_bounds
 from distgrow.errors import UserError
