@@ -107,8 +107,6 @@ class TuneOptions(ReadOptions, SweepOptions, RunOptions, total=False):
 class LaterLogOptions(EventColumnOptions, total=False):
     """How to read the log of `evaluate --test`, where it differs from the run's."""
 
-        Column | None, Flag("the column of event types: its name, or its position from 1", "NAME")
-    ]
     rating_column: Annotated[
         Column | None, Flag("the column of ratings: its name, or its position from 1", "NAME")
     ]
