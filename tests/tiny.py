@@ -1,6 +1,7 @@
 """Tiny networks and batches, with awkward sizes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -16,6 +17,12 @@ from distgrow.distributed.transfer import CPU
 from distgrow.model.encoder import Encoder
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
+from distgrow.rescoring.gate import Gate
+from distgrow.rescoring.own_items import Timeline
+from distgrow.rescoring.recipe import Recipe
+from distgrow.rescoring.rescored import RescoredModel, shortlists_of
+from distgrow.rescoring.shortlist import Sources
+from distgrow.rescoring.transitions import Transitions, counted
 from distgrow.training.step import TrainStep
 
 ITEMS = 23
@@ -101,17 +108,28 @@ def stepped(partition, changes, comm=None, steps=2):
     return losses, weights(built)
 
 
-def mixture(built, training=None):
-    """The network under a rescorer whose gate is far from its start."""
-    from distgrow.rescoring.gate import Gate
-    from distgrow.rescoring.rescored import RescoredModel
-    from distgrow.rescoring.transitions import Transitions, counted
-
-    gate = Gate()
+def random_gate(inputs):
+    gate = Gate(inputs, units=8)
     gate.out.data.copy_(torch.linspace(-0.5, 0.5, len(gate.out)))
+    return gate
+
+
+def mixture(built, training=None, recipe=None, now=None, **other_sources):
+    """The network under a rescorer whose gates are far from their start. This is a collective."""
+    training = training or histories()
+    recipe = recipe or Recipe(history=True)
     table = built.table
-    counts = list(counted(table.tree, table.row_start, table.row_end, training or histories()))
-    return RescoredModel(built, Transitions(table, counts), gate)
+    counts = list(counted(table.tree, table.row_start, table.row_end, training, recipe, now))
+    sources = Sources(recipe, Transitions(table, counts), now, **other_sources)
+
+    sample = training[:2]
+    if recipe.history and built.settings.data.keep_seen:
+        timeline = Timeline.of(sample, recipe)
+        of_items = timeline.nominate(np.full((len(sample), 1), -1), filled=0)
+        sources = replace(sources, repeats=random_gate(of_items.shape[2] + timeline.user_evidence().shape[1]))
+    with torch.no_grad():
+        shortlists = shortlists_of(built, sources, sample, built.search(sample))
+    return RescoredModel(built, sources, random_gate(shortlists.inputs.shape[2]))
 
 
 def scoring(rng, sizes, count, dim, precision):
