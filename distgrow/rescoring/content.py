@@ -14,7 +14,7 @@ from distgrow.rescoring.counting import slot_of
 from distgrow.rescoring.own_items import Timeline
 
 SIMILAR_ITEMS = 17  # that a run keeps for each item, which is one of them
-_SOURCE_EVENTS = 4  # a user's last, whose similar items are candidates
+_SOURCE_EVENTS = 8  # a user's last, whose similar items are candidates
 _COMPARED_EVENTS = 8  # a user's last, with whose vectors a candidate's is compared
 _COSINE_COLUMNS = 3
 _COMPARED_AT_ONCE = 64  # users
@@ -48,8 +48,11 @@ class Content:
         """[users, n] the items like the last few, the most similar and the most recent first; −1 is none."""
         last_items = self._last_items(timeline, _SOURCE_EVENTS)
         similar = np.where(last_items[..., None] >= 0, self.similar[last_items], -1)
-        priority = (1 + np.arange(_SOURCE_EVENTS))[:, None] * (1 + np.arange(SIMILAR_ITEMS))
-        return similar.reshape(len(similar), -1)[:, np.argsort(priority.ravel(), kind="stable")]
+        histories = timeline.histories
+        places = (histories.stop[:, None] - 1 - np.arange(_SOURCE_EVENTS)).clip(min=0)
+        priority = (1 + timeline.visit_age[places, None]) * (1 + np.arange(SIMILAR_ITEMS))
+        order = np.argsort(priority.reshape(len(similar), -1), axis=1, kind="stable")
+        return np.take_along_axis(similar.reshape(len(similar), -1), order, axis=1)
 
     def evidence(self, timeline: Timeline, items: IntArray) -> FloatArray:
         """[users, places, columns] ≥ 0."""

@@ -1,7 +1,7 @@
 """The network and the rescorer as one distribution.
 
-P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist
-and it is one elsewhere. The shortlist follows from the history alone, not from k or from any filter.
+P(item | user) ∝ P_network(item | user) · factor, where the gate gives the factor on the user's shortlist.
+All other items share one factor. The shortlist follows from the history alone, not from k or from any filter.
 On the shortlist, the repeat model's probability of a user's own item replaces the network's. So an item
 that the network does not know can be recommended to a user who has it in their history.
 """
@@ -105,21 +105,21 @@ class RescoredModel:
         """
         queries = self.network.search(histories)
         shortlists = shortlists_of(self.network, self.sources, histories, queries)
-        logits, log_normalizer = self._rescore(shortlists)
+        logits, log_rest_factor, log_normalizer = self._rescore(shortlists)
 
         logits[~self._is_allowed(shortlists.items, allowed, allowed_beyond)] = -np.inf
         if drop_seen and self._shortlists_seen_items:
             logits[histories.contain(shortlists.items)] = -np.inf
         items, logits = _best(shortlists.items, logits, k)
 
-        users = self._users_to_search_further(shortlists, logits[:, -1], drop_seen)
+        users = self._users_to_search_further(shortlists, logits[:, -1] - log_rest_factor[:, 0], drop_seen)
         if len(users):
             seen = self.known.events_of(histories[users]) if drop_seen else None
             left_out = _items_to_leave_out(self.known.or_none(shortlists.items[users]), seen)
             rows = self.known.rows_among(allowed)
             other_items, other_logits = top_k(self.network.table, queries[users], k, left_out, rows)
             merged_items = np.hstack([items[users], other_items])
-            merged_logits = np.hstack([logits[users], other_logits])
+            merged_logits = np.hstack([logits[users], other_logits + log_rest_factor[users]])
             items[users], logits[users] = _best(merged_items, merged_logits, k)
 
         # Damaged weights give NaN. That ranks first, as +inf, just as it does in the network's own lists.
@@ -137,14 +137,28 @@ class RescoredModel:
         )
         return is_allowed
 
-    def _rescore(self, shortlists: Shortlists) -> tuple[np.ndarray, np.ndarray]:
-        """The shortlisted items' logits [users, places], and the log-sum-exp [users, 1] of all items'."""
+    def _rescore(self, shortlists: Shortlists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The shortlists' logits [users, places], and [users, 1] the others' log factor and the normalizer."""
         log_factors = self.gate(shortlists.inputs)
         if self.skips_cold_items:
             has_events = shortlists.inputs[..., EVENTS] > 0
             log_factors = log_factors * has_events
         logits = rescored_logits(torch.from_numpy(shortlists.scores), log_factors)
-        return logits.numpy()[:, :-1], logits.logsumexp(1, keepdim=True).numpy()
+        listed = logits.numpy()[:, :-1]
+        return listed, self._log_rest_factor(shortlists, listed), logits.logsumexp(1, keepdim=True).numpy()
+
+    def _log_rest_factor(self, shortlists: Shortlists, logits: np.ndarray) -> np.ndarray:
+        """[users, 1]: the lowest factor among the network's less likely items on the shortlist, or one.
+
+        A network that has aged is too sure of its favourites, so the gate lowers them. The next few would
+        otherwise overtake them. What this takes from the items off the shortlist goes to no item.
+        """
+        if not self.sources.recipe.history:
+            return np.zeros((len(logits), 1), np.float32)
+        places = slice(FROM_NETWORK // 2, FROM_NETWORK)
+        with np.errstate(invalid="ignore"):  # at empty places
+            log_factors = logits[:, places] - shortlists.network_scores[:, places]
+        return np.fmin.reduce(log_factors, axis=1, keepdims=True, initial=0)
 
     def _users_to_search_further(
         self, shortlists: Shortlists, kth_logits: np.ndarray, drop_seen: bool

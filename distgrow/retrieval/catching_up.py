@@ -29,7 +29,7 @@ def lacks_catch_up(run: Run) -> bool:
 def catch_up(tested: Run, comm: Communicator, context: WorkerContext) -> bool:
     """Begin or resume. Every worker calls this. Returns False if they were stopped before the end."""
     run = CaughtUpRun.of(tested)
-    run.settings = defaults.for_catching_up(tested.settings, tested.learned(), run.learned())
+    run.settings = defaults.for_catching_up(tested.settings, run.learned())
     run.event_log = _QuietLog(tested.progress)
     comm.run_on_rank0(lambda: _begin(run))
     is_finished = loop.train(run, comm, _CatchUpTask(run), replace(context, report=lambda metrics: None))[

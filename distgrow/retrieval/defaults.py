@@ -20,6 +20,7 @@ LEAST_STEPS = 600
 FORWARD_SHARE = 0.35  # of the usual passes: forward in time, a network gains nothing from the rest
 CONTINUED_STEPS = 150
 MOST_CONTINUED_EPOCHS = 5
+CATCH_UP_EPOCHS = 3
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
 
 _REPEAT_SAMPLE = 2_000_000  # about this many events are enough to measure that share
@@ -45,7 +46,7 @@ def resolve(
     choices["data.catch_up"] = settings.data.split == "default"
     schema = training.schema
     choices["model.event_features"] = schema.has_clock or schema.baskets or training.type is not None
-    if holds_out_end:
+    if holds_out_end and sizes.targets > FEW_TARGETS:
         choices["train.epochs"] = _epochs(sizes, FORWARD_SHARE)
     if continued:
         choices["train.epochs"] = _continued_epochs(sizes)
@@ -61,21 +62,16 @@ def with_ties(settings: RequestedSettings, stored: Settings | None) -> Requested
     return cast(RequestedSettings, filled(settings, choices, stored))
 
 
-def for_catching_up(settings: Settings, tested: Histories, held_out: Histories) -> Settings:
-    """The settings with which a model that has learned the `tested` events learns the `held_out` ones."""
-    import os
-
-    targets = max(1, Sizes.of(held_out, 1).targets)
-    batch = min(settings.train.batch, _batch(Sizes(1, targets + 1, 1)))
-    f = float(os.environ.get("CU_LR", 0.5))
-    return settings.updated(
-        {
-            "train.batch": batch,
-            "train.epochs": min(settings.train.epochs, float(os.environ.get("CU_EP", 2))),
-            "train.lr": f * settings.train.lr,
-            "train.table_lr": float(os.environ.get("CU_TLR", 1)) * settings.train.table_lr,
-        }
-    )
+def for_catching_up(settings: Settings, held_out: Histories) -> Settings:
+    """The settings with which a tested model learns the `held_out` events."""
+    targets = max(1, Sizes.of(held_out, items=1).targets)
+    train = settings.train
+    changes = {
+        "train.batch": min(train.batch, _batch(targets)),
+        "train.epochs": min(train.epochs, CATCH_UP_EPOCHS),
+        "train.lr": train.lr / 2,
+    }
+    return settings.updated(changes)
 
 
 def for_sizes(settings: RequestedSettings, sizes: Sizes) -> Settings:
@@ -100,7 +96,7 @@ def choose(settings: RequestedSettings, sizes: Sizes) -> dict[str, object]:
         "fading.kind": "pointwise" if has_default_share else "hybrid",
         "fading.offset": True,
         "table.format": "bf16" if sizes.items > BF16_CATALOG else "fp32",
-        "train.batch": _batch(sizes),
+        "train.batch": _batch(sizes.targets),
         "train.epochs": _epochs(sizes),
         "train.table_lr": 0.08 if is_small_and_sparse else 0.15,
         "train.table_decay": 0.8 if is_small_and_sparse else 0.4,
@@ -171,9 +167,9 @@ def _clusters(sizes: Sizes) -> int:
     return max(1, round(max(least, sizes.items / 400)))
 
 
-def _batch(sizes: Sizes) -> int:
+def _batch(targets: int) -> int:
     """The power of two that is nearest to 4·√targets, within bounds."""
-    exponent = round(math.log2(4 * math.sqrt(sizes.targets)))
+    exponent = round(math.log2(4 * math.sqrt(targets)))
     return int(np.clip(2**exponent, 512, 16384))
 
 
@@ -186,13 +182,13 @@ def _epochs(sizes: Sizes, share: float = 1.0) -> float:
         epochs = 12 * shrinkage
     else:
         epochs = 16 * shrinkage**0.85
-    least_epochs = LEAST_STEPS * _batch(sizes) / sizes.targets
+    least_epochs = LEAST_STEPS * _batch(sizes.targets) / sizes.targets
     return float(np.clip(round(max(share * epochs, least_epochs)), 1, 100))
 
 
 def _continued_epochs(sizes: Sizes) -> float:
     """A trained network has little to learn, so a few passes do, however few the new events are."""
-    epochs = max(1, CONTINUED_STEPS * _batch(sizes) / sizes.targets)
+    epochs = max(1, CONTINUED_STEPS * _batch(sizes.targets) / sizes.targets)
     return float(min(round(epochs), MOST_CONTINUED_EPOCHS))
 
 
