@@ -135,7 +135,7 @@ def _add_event(
         sums[_LAST_IS_TARGET] = is_target[event]
         sums[_LAST_WEIGHT] = 10 * type_weights[event]
         if event + 1 < stop:
-            sums[_DWELL] = 10 * (age - _AGE_SCALE * ages[event + 1])
+            sums[_DWELL] = 10 * max(age - _AGE_SCALE * ages[event + 1], 0)
     sums[_TARGETS] += is_target[event]
     sums[_WEIGHTS] += 10 * type_weights[event] / (1 + visit_age / 8)
     if sums[VISITS] > 0 and sums[_FIRST_VISIT] == visit_age:  # twice in one basket
@@ -210,5 +210,5 @@ def _fill_users(
                 row = evidence[user, place]
                 row[:] = sums[indices[slot]]
                 if row[VISITS] > 1:
-                    row[_MEAN_INTERVAL] = (row[_FIRST_AGE] - row[_LAST_AGE]) / (row[VISITS] - 1)
+                    row[_MEAN_INTERVAL] = max(row[_FIRST_AGE] - row[_LAST_AGE], 0) / (row[VISITS] - 1)
                     row[_CYCLES] = 5 * row[_LAST_AGE] / (row[_MEAN_INTERVAL] + 1)

@@ -140,12 +140,15 @@ class RescoredModel:
     def _rescore(self, shortlists: Shortlists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The shortlists' logits [users, places], and [users, 1] the others' log factor and the normalizer."""
         log_factors = self.gate(shortlists.inputs)
+        has_events = shortlists.inputs[..., EVENTS] > 0
         if self.skips_cold_items:
-            has_events = shortlists.inputs[..., EVENTS] > 0
             log_factors = log_factors * has_events
         logits = rescored_logits(torch.from_numpy(shortlists.scores), log_factors)
         listed = logits.numpy()[:, :-1]
-        return listed, self._log_rest_factor(shortlists, listed), logits.logsumexp(1, keepdim=True).numpy()
+        log_rest_factor = self._log_rest_factor(shortlists, listed)
+        # A gate that has seen no cold item sell would put the shortlisted ones behind all other cold ones.
+        np.maximum(listed, shortlists.network_scores + log_rest_factor, out=listed, where=~has_events.numpy())
+        return listed, log_rest_factor, logits.logsumexp(1, keepdim=True).numpy()
 
     def _log_rest_factor(self, shortlists: Shortlists, logits: np.ndarray) -> np.ndarray:
         """[users, 1]: the lowest factor among the network's less likely items on the shortlist, or one.

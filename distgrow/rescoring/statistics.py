@@ -59,14 +59,14 @@ def _count(
     statistics: FloatArray,
 ) -> None:
     later_event = np.full(len(statistics), -1, np.int64)  # of each item: the one that was read last
+    later_dated_event = later_event.copy()  # likewise, of those whose time is not from a wrong clock
     for user in range(len(start)):
         for event in range(stop[user] - 1, start[user] - 1, -1):
             row = row_of[events[event]] - row_start
             if not 0 <= row < len(statistics):
                 continue
             columns = statistics[row]
-            later = later_event[row]
-            is_repeat = event < later < stop[user]
+            is_repeat = event < later_event[row] < stop[user]
             later_event[row] = event
             columns[REPEATS if is_repeat else USERS] += 1
             for target_type in target_types:
@@ -79,9 +79,11 @@ def _count(
             if age < -1e-3:  # from a wrong clock
                 continue
             age = max(age, 0.0)
+            later = later_dated_event[row]
+            later_dated_event[row] = event
             columns[FIRST_AGE] = max(columns[FIRST_AGE], age)
             columns[LAST_AGE] = age if later < 0 else min(columns[LAST_AGE], age)
-            if is_repeat:
+            if event < later < stop[user]:
                 columns[INTERVALS] += (time[later] - time[event]) * paces_per_tick
                 continue
             weight = 0.5 ** (age / _LONGEST_HALF_LIFE)

@@ -1,126 +1,26 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import distgrow
-from distgrow.config import requested
-from distgrow.data.arrays import offsets_of
-from distgrow.data.histories import Histories
 from distgrow.distributed.communicator import Communicator
 from distgrow.embedding.topk import log_probabilities
-from distgrow.model.retrieval_model import RetrievalModel
-from distgrow.partition.tree import Tree
-from distgrow.rescoring import counting, shortlist, storage, transitions
-from distgrow.rescoring.gate import INPUTS, Gate
-from distgrow.retrieval import defaults
+from distgrow.rescoring import neighbours, storage, transitions
+from distgrow.rescoring.gate import Gate
+from distgrow.rescoring.rescored import shortlists_of
+from distgrow.rescoring.shortlist import FROM_NETWORK
 from distgrow.retrieval.run import Run
 from tests import tiny
+from tests.rescoring import small
+from tests.rescoring.small import BEYOND, ITEMS, events_of
 
-ITEMS = 150  # well beyond a shortlist
-KIND_WEIGHTS = [1, 1, 0.5, 0.5]  # of the four counts, in a neighbour's strength
-
-
-def random_histories(seed, users=60):
-    rng = np.random.default_rng(seed)
-    lengths = rng.integers(1, 30, users)
-    items = ITEMS * rng.random(lengths.sum()) ** 2
-    return Histories.packed(items.astype(np.int32), lengths)
-
-
-def events_of(histories, user):
-    return histories[user : user + 1].events()
-
-
-def dense_counts(training):
-    """[item, neighbour, kind], from the definition."""
-    counts = np.zeros((ITEMS, ITEMS, counting.KINDS))
-    for user in range(len(training)):
-        events = events_of(training, user)
-        for distance in range(1, counting.REACH + 1):
-            earlier = events[:-distance]
-            later = events[distance:]
-            after = counting.NEXT if distance == 1 else counting.SOON_AFTER
-            before = counting.JUST_BEFORE if distance == 1 else counting.SHORTLY_BEFORE
-            np.add.at(counts, (earlier, later, after), 1 / distance)
-            np.add.at(counts, (later, earlier, before), 1 / distance)
-    return counts
-
-
-def decode(entries):
-    """The neighbours, and their counts [neighbours, kinds]."""
-    codes = (entries[:, None] >> (8 * np.arange(counting.KINDS))) & 255
-    return entries >> 32, np.expm1(codes / counting.CODE_SCALE)
-
-
-def rescored_model(changes, comm=None):
-    """An untrained network on a nested tree, with counts and a gate that is far from its start."""
-    training = random_histories(0)
-    settings = defaults.resolve(requested({"model.dim": 12} | changes), training, ITEMS, None)
-    cluster = np.arange(ITEMS) % 12
-    tree = Tree.of(np.stack([cluster % 3, cluster], 1), np.bincount(training.item, minlength=ITEMS), False)
-    network = RetrievalModel(settings, tree, comm or Communicator())
-    vectors = torch.randn(200, 8, generator=torch.Generator().manual_seed(0)) / 4
-    network.initialise(lambda low, high: [(low, vectors[low:high])])
-    return tiny.mixture(network, training)
-
-
-@given(seed=st.integers(0, 999))
-def test_an_item_keeps_its_strongest_neighbours_with_their_counts(seed):
-    training = random_histories(seed)
-    items = np.random.default_rng(seed).permutation(ITEMS)[:40]
-    tree = Tree.of(np.zeros((ITEMS, 1), int), np.bincount(training.item, minlength=ITEMS), False)
-    found = counting.strongest(counting.Occurrences.of(training, tree.row, 0, ITEMS), items, tree)
-
-    last_items, is_real = training.latest(counting.LATE_EVENTS)
-    halved = is_real * 0.5 ** np.arange(counting.LATE_EVENTS)[::-1]
-    np.testing.assert_allclose(found.late, np.bincount(last_items.ravel(), halved.ravel(), ITEMS)[items])
-
-    counts = dense_counts(training)
-    entries_by_item = np.split(found.entries, offsets_of(found.sizes)[1:-1])
-    for item, entries in zip(items, entries_by_item, strict=True):
-        neighbours, stored_counts = decode(entries)
-        strengths = counts[item] @ KIND_WEIGHTS
-        strongest = np.sort(strengths[strengths > 0])[-counting.NEIGHBOURS :]
-        np.testing.assert_allclose(np.sort(strengths[neighbours]), strongest)
-        np.testing.assert_allclose(1 + stored_counts, 1 + counts[item, neighbours], rtol=0.03)
-
-
-@pytest.mark.parametrize("keep_seen", [False, True])
-def test_the_shortlist_adds_the_items_that_the_counts_favour(keep_seen):
-    model = rescored_model({})
-    tree = model.tree
-    (chunk,) = model.transitions.chunks
-    histories = random_histories(1, users=8)
-    likeliest = np.arange(8 * shortlist.FROM_NETWORK).reshape(8, -1) % ITEMS
-    items, evidence = shortlist.shortlist(model.transitions, histories, likeliest, keep_seen)
-
-    for user in range(8):
-        newest_first = events_of(histories, user)[::-1]
-        strength = np.zeros(ITEMS)
-        for age, row in enumerate(tree.row[newest_first[: shortlist.SOURCE_EVENTS]]):
-            neighbours, counts = decode(chunk.entries[chunk.offsets[row] : chunk.offsets[row + 1]])
-            strength[neighbours] += 5000 * 0.7**age * (counts @ KIND_WEIGHTS) / (tree.count[row] + 2)
-        lately_seen = np.zeros(ITEMS)
-        if keep_seen:
-            np.add.at(lately_seen, newest_first, 1000 / (1 + np.arange(len(newest_first))))
-
-        is_listed = items[user] >= 0
-        listed = items[user, is_listed]
-        columns = evidence[user, is_listed].T
-        np.testing.assert_allclose(columns[shortlist.STRENGTH], strength[listed], rtol=1e-4)
-        np.testing.assert_allclose(columns[shortlist.LATELY_SEEN], lately_seen[listed], rtol=1e-4)
-
-        scores = strength + lately_seen
-        excluded = likeliest[user] if keep_seen else np.append(likeliest[user], newest_first)
-        eligible = np.delete(scores, excluded)
-        best = np.sort(eligible[eligible > 0])[::-1][: shortlist.FROM_COUNTS]
-        np.testing.assert_allclose(scores[listed[shortlist.FROM_NETWORK :]], best, rtol=1e-4)
+RATIO_HEAD = {"model.head": "ratio", "fading.kind": "pairwise", "fading.steps": 2}
 
 
 @pytest.mark.parametrize("partition", tiny.PARTITIONS)
@@ -135,16 +35,57 @@ def test_given_items_get_the_scores_that_a_search_gives_them(partition, head, ke
     np.testing.assert_allclose(np.exp(found), np.exp(scores[:, ::-2]), atol=1e-5, rtol=1e-3)
 
 
+def full_model(changes, comm=None):
+    return small.with_every_source(small.network_with_unknown_items(changes, comm))
+
+
+@torch.no_grad()
+def shortlists_for(model, histories):
+    return shortlists_of(model.network, model.sources, histories, model.network.search(histories))
+
+
+@pytest.mark.parametrize("keep_seen", [False, True])
+def test_a_shortlist_has_no_item_twice_and_no_unknown_one_but_the_users_own(keep_seen):
+    model = full_model({"data.keep_seen": keep_seen})
+    histories = small.with_unknown_items(1, users=40)
+    shortlists = shortlists_for(model, histories)
+    assert shortlists.inputs.isfinite().all()
+    for user, items in enumerate(shortlists.items):
+        listed = items[items >= 0]
+        own = set(events_of(histories, user))
+        assert len(set(listed)) == len(listed)
+        assert set(listed[~model.known.contain(listed)]) <= own
+        assert own & set(listed) == (own if keep_seen else set())
+
+
 def dense_probabilities(model, histories):
-    """[users, items] the network's probabilities times the gate's factors, normalised."""
+    """[users, items] the network's or the repeat model's probabilities times the factors, normalised."""
     users = np.arange(len(histories))[:, None]
     items, scores = model.network.top_k(histories, ITEMS, False, model.tree.reaching(None))
-    weights = np.zeros((len(histories), ITEMS + 1))  # the last column takes the −1 of short lists
+    weights = np.zeros((len(histories), ITEMS + BEYOND + 1))  # the last column takes the −1 of short lists
     weights[users, items] = np.exp(scores)
+    never_listed = 1 - weights.sum(1, keepdims=True)  # the rows of the unknown items have this much
+
+    shortlists = shortlists_for(model, histories)
+    shortlisted = np.exp(shortlists.scores[:, :-1])
+    is_not_own = ~histories.contain(shortlists.items)
+    of_network = weights[users, shortlists.items]
+    np.testing.assert_allclose(shortlisted[is_not_own], of_network[is_not_own], rtol=1e-3, atol=1e-7)
     with torch.no_grad():
-        shortlists = model.shortlists(histories, model.network.search(histories))
-        weights[users, shortlists.items] *= model.gate(shortlists.inputs).exp().numpy()
-    return weights[:, :-1] / weights.sum(1, keepdims=True)
+        rescored = shortlisted * model.gate(shortlists.inputs).exp().numpy()
+
+    rest_factor = np.ones((len(histories), 1))
+    if model.sources.recipe.history:
+        less_likely = slice(FROM_NETWORK // 2, FROM_NETWORK)
+        factors = rescored[:, less_likely] / of_network[:, less_likely]
+        rest_factor = factors.min(1, keepdims=True, initial=1)
+    is_cold = ~np.isin(shortlists.items, np.flatnonzero(model.tree.count[model.tree.row]))
+    rescored = np.where(is_cold, np.maximum(rescored, of_network * rest_factor), rescored)
+
+    total = never_listed[:, 0] + weights.sum(1) + (rescored - of_network).sum(1)
+    weights *= rest_factor
+    weights[users, shortlists.items] = rescored
+    return weights[:, :-1] / total[:, None]
 
 
 @pytest.mark.parametrize(
@@ -152,46 +93,122 @@ def dense_probabilities(model, histories):
     [
         ({}, "cpu"),
         ({"train.kernels": "torch"}, "cpu"),
-        ({"model.head": "ratio", "fading.kind": "pairwise", "fading.steps": 2}, "cpu"),
+        (RATIO_HEAD, "cpu"),
         pytest.param({}, "cuda", marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.parametrize("keep_seen", [False, True])
-def test_top_k_is_exact_under_one_distribution_whatever_k_and_the_filters(changes, device, keep_seen):
-    model = rescored_model(changes | {"data.keep_seen": keep_seen}, Communicator(torch.device(device)))
-    histories = random_histories(1, users=12)
+@pytest.mark.parametrize("every_source", [False, True])
+def test_top_k_is_exact_under_one_distribution_whatever_k_and_the_filters(
+    changes, device, keep_seen, every_source
+):
+    make = full_model if every_source else small.with_counts_alone
+    model = make(changes | {"data.keep_seen": keep_seen}, Communicator(torch.device(device)))
+    histories = (small.with_unknown_items if every_source else small.random_histories)(1, users=12)
     probabilities = dense_probabilities(model, histories)
-    requests = [(ITEMS, False, None), (3, True, None), (3, False, None), (40, True, np.arange(0, ITEMS, 2))]
+    everything = np.arange(ITEMS + BEYOND)
+    requests = [
+        (ITEMS + BEYOND, False, everything),
+        (3, True, everything),
+        (3, False, everything),
+        (40, True, everything[::2]),
+        (40, False, everything[1::2]),
+    ]
     for k, drop_seen, allowed in requests:
-        items, scores = model.top_k(histories, k, drop_seen, model.tree.reaching(allowed))
+        allowed_rows = model.tree.reaching(allowed[allowed < ITEMS])
+        items, scores = model.top_k(
+            histories, k, drop_seen, allowed_rows, np.isin(everything[ITEMS:], allowed)
+        )
         for user in range(len(histories)):
-            eligible = np.arange(ITEMS) if allowed is None else allowed
+            own = events_of(histories, user)
+            eligible = allowed[model.known.contain(allowed) | (np.isin(allowed, own) & keep_seen)]
             if drop_seen:
-                eligible = np.setdiff1d(eligible, events_of(histories, user))
-            found = np.exp(scores[user])
+                eligible = np.setdiff1d(eligible, own)
             largest = np.sort(probabilities[user, eligible])[::-1][:k]
+            listed = items[user, : len(largest)]
+            found = np.exp(scores[user, : len(largest)])
             np.testing.assert_allclose(found, largest, rtol=1e-3, atol=1e-7)
-            np.testing.assert_allclose(found, probabilities[user, items[user]], rtol=1e-3, atol=1e-7)
-            assert len(np.intersect1d(items[user], eligible)) == k
+            np.testing.assert_allclose(found, probabilities[user, listed], rtol=1e-3, atol=1e-7)
+            assert len(np.intersect1d(listed, eligible)) == len(largest)
+            assert (items[user, len(largest) :] == -1).all()
+
+
+def test_a_gate_that_distrusts_cold_items_keeps_them_in_the_networks_order():
+    model = full_model({"data.keep_seen": False})
+    model.gate.out.data.zero_()
+    model.gate.bias.data[-1] = -20
+    model.gate.weight.data[-1, neighbours.EVENTS] = 30
+    histories = small.timed_histories(1, users=12)
+    cold = model.tree.reaching(np.flatnonzero(model.tree.count[model.tree.row] == 0))
+    items, _ = model.top_k(histories, 10, True, cold)
+    np.testing.assert_array_equal(items, model.network.top_k(histories, 10, True, cold)[0])
+
+
+def assert_same_lists(found, expected):
+    """Items with nearly equal scores may change places."""
+    np.testing.assert_allclose(found[1], expected[1], atol=1e-3)
+    assert np.mean(found[0] == expected[0]) > 0.95
+
+
+@pytest.mark.parametrize("head", [{}, RATIO_HEAD])
+@pytest.mark.parametrize("keep_seen", [False, True])
+def test_a_list_does_not_depend_on_the_other_histories_of_its_batch(head, keep_seen):
+    model = full_model(head | {"data.keep_seen": keep_seen})
+    histories = small.with_unknown_items(1, users=9)
+    request = (10, not keep_seen, model.tree.reaching(None))
+    alone = [model.top_k(histories[user : user + 1].compact(), *request) for user in range(9)]
+    assert_same_lists(
+        model.top_k(histories, *request), [np.vstack(part) for part in zip(*alone, strict=True)]
+    )
+
+
+def test_a_list_does_not_depend_on_the_numbers_that_unknown_items_happen_to_get():
+    model = full_model(RATIO_HEAD | {"data.keep_seen": True})
+    histories = small.with_unknown_items(1, users=9)
+    renumbered = np.append(np.arange(ITEMS), ITEMS + np.arange(BEYOND)[::-1]).astype(np.int32)
+    request = (10, False, model.tree.reaching(None))
+    items, scores = model.top_k(replace(histories, item=renumbered[histories.item]), *request)
+    assert (items >= ITEMS).any()
+    assert_same_lists((renumbered[items], scores), model.top_k(histories, *request))
+
+
+@pytest.mark.parametrize("changes", [{"data.keep_seen": False}, RATIO_HEAD | {"data.keep_seen": True}])
+def test_two_workers_give_the_lists_of_one(changes):
+    histories = small.with_unknown_items(1, users=9)
+
+    def lists(network):
+        model = small.with_every_source(network)
+        everything = model.tree.reaching(None)
+        only_unknown_items = histories[:1]
+        return [model.top_k(some, 60, True, everything) for some in (histories, only_unknown_items)]
+
+    expected = lists(small.network_with_unknown_items(changes))
+    networks = [small.network_with_unknown_items(changes, comm) for comm in tiny.thread_communicators(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for of_worker in pool.map(lists, networks):
+            for found, of_one in zip(of_worker, expected, strict=True):
+                assert_same_lists(found, of_one)
 
 
 def test_damaged_weights_rank_first_under_the_rescorer_too():
-    model = rescored_model({})
+    model = full_model({})
     model.network.top.data[0] = torch.nan
-    _, scores = model.top_k(random_histories(1, users=2), 3, True, model.tree.reaching(None))
+    _, scores = model.top_k(small.timed_histories(1, users=2), 3, True, model.tree.reaching(None))
     assert (scores == np.inf).all()
 
 
 def test_the_mean_of_gates_takes_raw_inputs():
     torch.manual_seed(0)
-    gates = [Gate(5), Gate(5)]
-    centre, spread = torch.rand(2, INPUTS) + 0.5
-    inputs = torch.randn(3, 4, INPUTS)
+    gates = [Gate(inputs=7, units=5), Gate(inputs=7, units=5)]
+    centre, spread = torch.rand(2, 7) + 0.5
+    inputs = torch.randn(3, 4, 7)
     for gate in gates:
         for parameter in gate.parameters():
             parameter.data.normal_()
     expected = sum(gate((inputs - centre) / spread) for gate in gates) / 2
-    torch.testing.assert_close(Gate.mean_of(gates, centre, spread)(inputs), expected, atol=1e-3, rtol=1e-4)
+    for gate in gates:
+        gate.take_raw_inputs(centre, spread)
+    torch.testing.assert_close(Gate.mean_of(gates)(inputs), expected, atol=1e-3, rtol=1e-4)
 
 
 def test_counts_made_in_many_chunks_and_passes_give_the_same_lists(trained, tmp_path, monkeypatch):
