@@ -1,15 +1,17 @@
 """After its test, a model learns the events that were held out, and its counts take them in."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from distgrow.data.batches import Batches
 from distgrow.distributed.communicator import Communicator
+from distgrow.errors import Damaged
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.retrieval import continuing, defaults, rescorer
 from distgrow.retrieval.evaluation import metrics
 from distgrow.retrieval.run import CaughtUpRun, Run
-from distgrow.storage import files, locks
+from distgrow.storage import files, locks, tensors
 from distgrow.storage.event_log import EventLog
 from distgrow.training import checkpoint, loop
 from distgrow.training.context import WorkerContext
@@ -19,10 +21,14 @@ def lacks_catch_up(run: Run) -> bool:
     """Whether the settings ask for a model that has caught up, and the run has none that is whole."""
     if not run.settings.data.catch_up:
         return False
-    if not checkpoint.has_caught_up(run):
-        return True
     caught_up = CaughtUpRun.of(run)
-    has_weights = checkpoint.is_whole(caught_up, checkpoint.read_state(caught_up).step)
+    try:
+        if not checkpoint.has_caught_up(run):
+            return True
+        tensors.Mapped(caught_up.tree_file)
+        has_weights = checkpoint.is_whole(caught_up, checkpoint.read_state(caught_up).step)
+    except Damaged:
+        return True
     return not has_weights or rescorer.lacks_rescorer(caught_up)
 
 
@@ -45,7 +51,10 @@ def _begin(run: CaughtUpRun) -> None:
     tested = run.tested
     locks.check(run.lock_folder, run.token)
     record = {"tested": checkpoint.tested_identity(tested), "finished": False}
-    stored = files.read_json(tested.catch_up_record) if tested.catch_up_record.is_file() else {}
+    stored = {}
+    if tested.catch_up_record.is_file():
+        with suppress(Damaged):
+            stored = files.read_json(tested.catch_up_record)
     if not record.items() <= stored.items():
         files.remove(tested.catch_up_record)
         files.remove(run.path)
