@@ -36,7 +36,7 @@ class Completer:
         types = None if data.type is None else histories.type
         if data.type is not None and types is None:
             types = np.full(len(histories.item), self._usual_type, np.uint32)
-        return replace(histories, time=time, type=types, schema=schema)
+        return _with_sorted_baskets(replace(histories, time=time, type=types, schema=schema))
 
     @cached_property
     def _sample(self) -> Histories:
@@ -56,3 +56,16 @@ class Completer:
         assert sample.type is not None
         codes, events = np.unique(sample.type[sample.schema.is_target(sample.type)], return_counts=True)
         return int(codes[events.argmax()]) if len(codes) else sample.schema.target_types[0]
+
+
+def _with_sorted_baskets(histories: Histories) -> Histories:
+    """In the order of the run's own baskets. That of a file's ids depends on what other ids it has."""
+    time = histories.time
+    if not histories.schema.baskets or time is None:
+        return histories
+    user = owners(histories.lengths)
+    starts_basket = np.ones(len(time), bool)
+    starts_basket[1:] = (time[1:] != time[:-1]) | (user[1:] != user[:-1])
+    keys = (np.cumsum(starts_basket) << 32) | histories.item
+    order = np.lexsort([keys] if histories.type is None else [histories.type, keys])
+    return histories.gathered(order, histories.lengths)

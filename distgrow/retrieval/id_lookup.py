@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from distgrow.data.histories import Histories
-from distgrow.data.ids import ExtendedIds, IdIndex, cast_where_exact
+from distgrow.data.id_values import TEXT
+from distgrow.data.ids import ExtendedIds, IdIndex, cast_where_exact, sorted_distinct
 from distgrow.errors import UserError
 from distgrow.messages import logger
 from distgrow.retrieval.completing import Completer
@@ -83,9 +84,11 @@ class IdLookup:
         catalog = self.items.known
         code = self.items.find(given.item_ids).astype(np.int32)
         is_unknown = code < 0
-        unknown_ids = given.item_ids.filter(is_unknown).dictionary_encode()
-        code[is_unknown] = len(catalog) + unknown_ids.indices.to_numpy()
-        item_ids = ExtendedIds(catalog, cast_where_exact(unknown_ids.dictionary, catalog.type))
+        # As text, two ids are in the same order whatever other ids come with them.
+        unknown_texts = pa.chunked_array([given.item_ids.filter(is_unknown).cast(TEXT)])
+        unknown_code, unknown_ids = sorted_distinct(unknown_texts)
+        code[is_unknown] = len(catalog) + unknown_code
+        item_ids = ExtendedIds(catalog, cast_where_exact(unknown_ids, catalog.type))
 
         start = given.offsets[:-1]
         stop = given.offsets[1:]

@@ -90,7 +90,7 @@ def _read_histories(run: Run, reading: ReadRequest) -> GivenHistories:
     account.announce_dropped(log)
     if not _has_comparable_times(log, run.data):
         return GivenHistories(log.user_ids, log.item_ids, log.item, log.offsets, type=log.type)
-    log = describing.with_sorted_baskets(describing.described(log, run.settings.data), None)
+    log = describing.described(log, run.settings.data)
     seconds = log.ticks.astype(np.float64) * (log.schema.seconds_per_tick or 1.0)
     return GivenHistories(log.user_ids, log.item_ids, log.item, log.offsets, seconds, log.type)
 
