@@ -138,7 +138,7 @@ class RescoredModel:
         return is_allowed
 
     def _rescore(self, shortlists: Shortlists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The shortlists' logits [users, places], and [users, 1] the others' log factor and the normalizer."""
+        """Logits [users, places], and [users, 1] the other items' log factor and the log normalizer."""
         log_factors = self.gate(shortlists.inputs)
         has_events = shortlists.inputs[..., EVENTS] > 0
         if self.skips_cold_items:

@@ -20,7 +20,8 @@ LEAST_STEPS = 600
 FORWARD_SHARE = 0.35  # of the usual passes: forward in time, a network gains nothing from the rest
 CONTINUED_STEPS = 150
 MOST_CONTINUED_EPOCHS = 5
-CATCH_UP_EPOCHS = 3
+# By `data.holdout`: the most epochs of catching up, and the shares of the dense and the table's rates.
+_CATCH_UP = {"end": (3, 0.5, 1.0), "last": (1, 0.05, 0.3)}
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
 
 _REPEAT_SAMPLE = 2_000_000  # about this many events are enough to measure that share
@@ -66,10 +67,14 @@ def for_catching_up(settings: Settings, held_out: Histories) -> Settings:
     """The settings with which a tested model learns the `held_out` events."""
     targets = max(1, Sizes.of(held_out, items=1).targets)
     train = settings.train
+    # The log's end says most about what comes next. Some users' last events are no newer than the rest, and
+    # learning them as hard would cost all other users.
+    epochs, lr_share, table_lr_share = _CATCH_UP[settings.data.holdout]
     changes = {
         "train.batch": min(train.batch, _batch(targets)),
-        "train.epochs": min(train.epochs, CATCH_UP_EPOCHS),
-        "train.lr": train.lr / 2,
+        "train.epochs": min(train.epochs, epochs),
+        "train.lr": lr_share * train.lr,
+        "train.table_lr": table_lr_share * train.table_lr,
     }
     return settings.updated(changes)
 
