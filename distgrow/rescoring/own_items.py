@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numba
 import numpy as np
+import torch
 
 from distgrow.data.arrays import owners
 from distgrow.data.histories import Histories
@@ -21,9 +23,9 @@ OWN_PLACES = 40  # of a shortlist
 # The columns of the evidence. Ages count back from the user's last event, in paces or in visits.
 VISITS = 0  # that have the item
 _BY_VISITS = 1  # the same, fading at each of these half-lives
-_VISIT_HALF_LIVES = np.array([1.0, 4.0, 16.0, 64.0])
+_VISIT_HALF_LIVES = np.array([1.0, 4.0, 16.0, 64.0], np.float32)
 _BY_TIME = _BY_VISITS + len(_VISIT_HALF_LIVES)  # and at each of these
-_TIME_HALF_LIVES = np.array([1 / 256, 1 / 4, 1.0, 4.0])
+_TIME_HALF_LIVES = np.array([1 / 256, 1 / 4, 1.0, 4.0], np.float32)
 _LAST_AGE = _BY_TIME + len(_TIME_HALF_LIVES)  # of its last event
 _FIRST_AGE = _LAST_AGE + 1
 _LAST_VISIT = _LAST_AGE + 2  # the same two in visits
@@ -42,6 +44,7 @@ _WEIGHTS = _LAST_AGE + 14  # of all its events' types, fading
 _COLUMNS = _LAST_AGE + 15
 
 _AGE_SCALE = 2000.0  # the gate takes log(1 + x), so this sets the shortest age that it tells from none
+_MOST_HALF_LIVES = 60  # smaller weights would be denormal numbers, which are slow
 _SLOTS = 4096  # of a hash table: a power of two, well above `READ_EVENTS`
 
 
@@ -76,6 +79,14 @@ class Timeline:
         age = np.maximum(clock[last] - clock, 0) / recipe.pace
         return Timeline(recent, age, visit[last] - visit, np.bincount(visit)[visit], is_target, type_weight)
 
+    @cached_property
+    def _fading(self) -> FloatArray:
+        """[events, half-lives] each event's weight at the half-lives in visits, and then at those in time."""
+        by_visits = self.visit_age.astype(np.float32)[:, None] / _VISIT_HALF_LIVES
+        by_time = self.age.astype(np.float32)[:, None] / _TIME_HALF_LIVES
+        half_lives = torch.from_numpy(np.hstack([by_visits, by_time])).clamp_max_(_MOST_HALF_LIVES)
+        return half_lives.neg_().exp2_().mul_(10).numpy()
+
     def nominate(self, items: IntArray, filled: int) -> FloatArray:
         """Fill the places of `items` [users, places] from `filled` on with the users' best other items.
 
@@ -83,7 +94,7 @@ class Timeline:
         """
         evidence = np.zeros((*items.shape, _COLUMNS), np.float32)
         histories = self.histories
-        columns = (self.age, self.visit_age, self.visit_size, self.is_target, self.type_weight)
+        columns = (self.age, self.visit_age, self.visit_size, self.is_target, self.type_weight, self._fading)
         _fill_users(histories.item, histories.start, histories.stop, columns, items, filled, evidence)
         return evidence
 
@@ -125,7 +136,7 @@ def _add_event(
     sums: FloatArray, columns: tuple[np.ndarray, ...], event: int, stop: int, other_items: int
 ) -> None:
     """Add an event to its item's `sums`. A user's events come newest first."""
-    ages, visit_ages, visit_sizes, is_target, type_weights = columns
+    ages, visit_ages, visit_sizes, is_target, type_weights, fading = columns
     age = _AGE_SCALE * ages[event]
     visit_age = visit_ages[event]
     if sums[VISITS] == 0:
@@ -149,10 +160,8 @@ def _add_event(
     sums[_FIRST_AGE] = age
     sums[_FIRST_VISIT] = visit_age
     sums[_BASKET_SHARES] += 100 / (visit_sizes[event] * (1 + visit_age / 16))
-    for index, half_life in enumerate(_VISIT_HALF_LIVES):
-        sums[_BY_VISITS + index] += 10 * np.exp2(-visit_age / half_life)
-    for index, half_life in enumerate(_TIME_HALF_LIVES):
-        sums[_BY_TIME + index] += 10 * np.exp2(-ages[event] / half_life)
+    for index in range(_LAST_AGE - _BY_VISITS):
+        sums[_BY_VISITS + index] += fading[event, index]
 
 
 @kernel
