@@ -15,11 +15,11 @@ from distgrow.rescoring.gate import Gate, rescored_logits
 MOST_QUESTIONS = 16_000  # that a gate learns from
 FOLDS = 2
 UNITS = 31  # with the linear path, a product then has a round number of columns
-_MOST_STEPS = 800
+_MOST_STEPS = 1250
 _LEAST_STEPS = 60
 _MOST_EPOCHS = 5
 _BATCH = 64
-_PEAK_LR = 0.007
+_PEAK_LR = 0.006
 _BETAS = (0.9, 0.98)
 _WEIGHT_DECAY = 0.01
 PENALTY = 5.0  # on the squared weights, against the loss summed over questions

@@ -21,7 +21,7 @@ FORWARD_SHARE = 0.35  # of the usual passes: forward in time, a network gains no
 CONTINUED_STEPS = 150
 MOST_CONTINUED_EPOCHS = 5
 # By `data.holdout`: the most epochs of catching up, and the shares of the dense and the table's rates.
-_CATCH_UP = {"end": (3, 0.5, 1.0), "last": (1, 0.05, 0.3)}
+_CATCH_UP = {"end": (3, 0.2, 0.8), "last": (1, 0.05, 0.3)}
 REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items would hide likely ones
 
 _REPEAT_SAMPLE = 2_000_000  # about this many events are enough to measure that share

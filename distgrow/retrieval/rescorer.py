@@ -168,6 +168,6 @@ def _fit_and_judge(network: RetrievalModel, sources: Sources, questions: Questio
     for penalty in fitting.penalties_for(examples):
         gate, scores = fitting.cross_fit(examples, penalty, _precision(network.settings))
         rescored = metrics.means(metrics.hits_in(examples.items, scores, questions.answers))
-        is_better = rescored[metrics.HEADLINE] > alone[metrics.HEADLINE]
-        fits.append((gate, Verdict(mixture=rescored, network=alone, penalty=penalty, used=is_better)))
+        is_no_worse = rescored[metrics.HEADLINE] >= alone[metrics.HEADLINE]
+        fits.append((gate, Verdict(mixture=rescored, network=alone, penalty=penalty, used=is_no_worse)))
     return max(fits, key=lambda fit: fit[1]["mixture"][metrics.HEADLINE])
