@@ -138,7 +138,11 @@ def test_items_without_events_are_recommended_to_those_who_would_choose_them(tmp
     cold = np.arange(400)[3::8]
     is_cold = np.isin(LOG["item_id"].to_numpy(), cold)
     vectors = pa.table({"item_id": np.arange(400), "embedding": list(item_vectors(400))})
-    model = distgrow.train(LOG.filter(~is_cold), tmp_path, {"train.epochs": 4}, item_vectors=vectors)
+    # Other items are launched near the log's end, so that the gate sees items without events sell.
+    times = LOG["timestamp"].to_numpy()
+    is_before_launch = (LOG["item_id"].to_numpy() % 8 == 6) & (times < np.quantile(times, 0.95))
+    log = LOG.filter(~is_cold & ~is_before_launch)
+    model = distgrow.train(log, tmp_path, {"train.epochs": 4}, item_vectors=vectors)
 
     chosen = LOG.filter(is_cold).to_pandas().groupby("user_id").item_id.last()
     lists = model.recommend(chosen.index.to_numpy(), 5, items=cold).to_pandas()
