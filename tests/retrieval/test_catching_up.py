@@ -1,6 +1,7 @@
 """The tested model knows nothing of the log's end, and the delivered one has learned it."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ import distgrow
 from distgrow.data.synthetic import basket_log
 from distgrow.distributed.communicator import Communicator
 from distgrow.errors import Interrupted
+from distgrow.rescoring import storage
+from distgrow.retrieval import rescorer
 from distgrow.retrieval.loading import load_network, with_rescorer
 from distgrow.retrieval.run import CaughtUpRun, Run
 from distgrow.retrieval.top_k import TopK
 from distgrow.training import loop
+from tests import tiny
 from tests.launch.commands import events, weights
 
 ITEMS = 100  # the launched ones are numbered on from here
@@ -115,6 +119,26 @@ def test_training_again_repairs_a_damaged_file_of_the_delivered_model(finished, 
         distgrow.load(copy)
     distgrow.train(LOG, copy, SETTINGS)
     assert contents(copy) == contents(finished)
+
+
+def test_two_workers_make_the_rescorers_of_one(finished, copy):
+    shutil.rmtree(copy / "memory")
+    shutil.rmtree(copy / "caught-up" / "memory")
+
+    def make_both(comm):
+        run = Run(copy)
+        rescorer.add_rescorer(run, comm)
+        rescorer.carry_rescorer_over(CaughtUpRun.of(run), comm)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(make_both, tiny.thread_communicators(2)))
+    for found, expected in ((Run(copy), Run(finished)), (CaughtUpRun.of(Run(copy)), Run(finished).delivered)):
+        report = found.rescorer_report()
+        assert len(report["cuts"]) == 3
+        assert report["trending"] == expected.rescorer_report()["trending"]
+        assert report["mixture"] == pytest.approx(expected.rescorer_report()["mixture"], abs=0.01)
+        gates = (storage.read_gate(run).state_dict() for run in (found, expected))
+        torch.testing.assert_close(*gates, atol=0.05, rtol=0.05)
 
 
 def test_a_moved_run_gives_the_same_lists_and_has_nothing_left_to_learn(finished, copy):
