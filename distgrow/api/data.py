@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -76,18 +77,20 @@ def plan(
     items = options["items"]
     events = options["events"]
     users = options["users"]
+    sizes = Sizes(items=0, events=0, users=0)
     if data is not None:
-        counts = prepared.load(files.locate(data)).counts()
-        items = items or counts["items"]
-        events = events or counts["events"]
-        users = users or counts["users"]
+        log = prepared.load(files.locate(data))
+        sizes = Sizes.of(log.whole_histories(), len(log.items), log.content)
+        items = items or sizes.items
+        events = events or sizes.events
+        users = users or sizes.users
     if items is None or events is None:
         raise UserError("Give prepared data, or --items and --events.")
     if users is None:
         users = max(1, events // planning.USUAL_EVENTS)
     if min(items, users, options["workers"]) < 1 or events <= users:
         raise UserError("Items, users and workers must be at least 1, and the events more than the users.")
-    sizes = Sizes(items, events, users)
+    sizes = replace(sizes, items=items, events=events, users=users)
     resolved_settings = defaults.for_sizes(requested_settings, sizes)
     return planning.estimate(sizes, resolved_settings, options["workers"]).as_dict()
 

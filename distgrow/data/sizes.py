@@ -14,10 +14,19 @@ class Sizes:
     items: int  # in the catalog
     events: int  # for training
     users: int  # who have any of those
+    event_bytes: int = 12  # of its item, and of its time and its type if the log has those
+    content_width: int = 0  # of the vectors that describe the items, if there are any
 
     @staticmethod
-    def of(training: Histories, items: int) -> "Sizes":
-        return Sizes(items, int(training.lengths.sum()), int(np.count_nonzero(training.lengths)))
+    def of(training: Histories, items: int, content: np.ndarray | None = None) -> "Sizes":
+        columns = (training.item, training.time, training.type)
+        return Sizes(
+            items,
+            events=int(training.lengths.sum()),
+            users=int(np.count_nonzero(training.lengths)),
+            event_bytes=sum(column.itemsize for column in columns if column is not None),
+            content_width=0 if content is None else content.shape[1],
+        )
 
     @property
     def targets(self) -> int:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from distgrow.data.arrays import chunk_slices
 from distgrow.data.histories import Histories
 from distgrow.partition.tree import Tree
 
@@ -38,7 +39,13 @@ class KnownItems:
     @cached_property
     def rows(self) -> np.ndarray:
         """[rows] whether a row is a known item, or lies above one."""
-        return self.tree.reaching(None if self.mask is None else np.flatnonzero(self.mask))
+        if self.mask is None:
+            return self.tree.everything
+        rows = np.zeros(len(self.tree.item), bool)
+        for chunk in chunk_slices(len(self.mask)):  # the paths of a whole catalog would outweigh a shard
+            _, path_rows = self.tree.paths(chunk.start + np.flatnonzero(self.mask[chunk]))
+            rows[path_rows] = True
+        return rows
 
     def rows_among(self, allowed: np.ndarray) -> np.ndarray:
         """Those of `rows` that are in the mask `allowed`."""

@@ -12,25 +12,39 @@ import torch
 
 from distgrow.config import Settings
 from distgrow.data.sizes import Sizes
+from distgrow.data.split import END_SHARES, SAMPLED_USERS
 from distgrow.embedding.placement import ROOM, row_bytes
 from distgrow.errors import UserError
 from distgrow.partition import cooccurrence
 from distgrow.partition.tree import level_sizes
+from distgrow.rescoring import shortlist
+from distgrow.rescoring.content import SIMILAR_ITEMS
 from distgrow.rescoring.counting import NEIGHBOURS
+from distgrow.rescoring.fitting import MOST_QUESTIONS
+from distgrow.rescoring.statistics import STATISTICS
 from distgrow.rescoring.transitions import CHUNK_ROWS, events_per_pass
 
 USUAL_EVENTS = 20  # of a user, where the number of users is not given
 SMALL_PARTITION = 2 << 30
+# About how many inputs the gate has for a shortlisted item, and how many an item table adds.
+GATE_INPUTS = 100
+CONTENT_INPUTS = 20
 
 _MIB = 1 << 20
 _PROCESS = 520 * _MIB  # Python with torch and the other libraries
 _RAY_AND_DEEPSPEED = 200 * _MIB
 _STEP_OVERHEAD = 100 * _MIB
-_GATE_FITTING = 150 * _MIB
+_GATE_OVERHEAD = 150 * _MIB
 _GPU_OVERHEAD = 1024 * _MIB
 _IMBALANCE = 1.03  # the largest shard over the mean
 _ENTRY_BYTES = 8  # of one neighbour of an item, in the rescorer's counts
 _ENTRIES_PER_EVENT = 7
+_RECENT_SHARE = 0.25  # of the events, which the recent transitions count
+_FRAGMENTATION = 1.5  # the gate's examples are joined from parts, whose memory is not all used again
+_QUESTIONS_AT_A_TIME = 1024
+_WORKING_BYTES = 16  # of each of those questions' inputs
+_GROWING_BYTES = 100  # of each row, while the tree takes in the items of the held-out events
+_TREE_BYTES = 25  # of each row, as stored
 _MOST_SUGGESTED_WORKERS = 256
 
 
@@ -62,7 +76,9 @@ def estimate(sizes: Sizes, settings: Settings, workers: int) -> ResourcePlan:
         stages["partition"] = round(job.partition_peak())
     stages["training"] = round(job.training_peak())
     if settings.model.memory:
-        stages["transition memory"] = round(job.rescorer_peak())
+        stages["transition memory"] = round(job.rescorer_peak(job.held_out_visits() / 2))
+    if job.catches_up:
+        stages["catching up"] = round(job.catch_up_peak())
     return ResourcePlan(
         workers=workers,
         table=round(job.table_shard()),
@@ -95,6 +111,12 @@ class _Job:
         self.shard_rows = self.table_rows / shards
         if workers > 1:
             self.shard_rows *= _IMBALANCE
+        # Without a log, some settings are still open. They then count as their costlier choice.
+        data = settings.data
+        self.is_default_split = data.split == "default"
+        self.catches_up = self.is_default_split if data.catch_up is None else data.catch_up
+        self.has_trends = data.split == "time" or (self.is_default_split and data.holdout != "last")
+        self.may_keep_seen = data.keep_seen is not False
 
     def process(self) -> float:
         return _PROCESS + _RAY_AND_DEEPSPEED if self.workers > 1 else _PROCESS
@@ -103,9 +125,13 @@ class _Job:
         """Each event's item, and each user's bounds."""
         return 4 * self.sizes.events + 16 * self.sizes.users
 
+    def content(self) -> float:
+        return 2 * self.sizes.content_width * self.sizes.items
+
     def mapped_files(self) -> float:
-        """The log, each item's row, and the shard's part of the tree."""
-        return self.log() + 4 * self.sizes.items + 17 * self.shard_rows
+        """The log with its times and types, each item's row and vector, and the shard's part of the tree."""
+        times_and_types = (self.sizes.event_bytes - 4) * self.sizes.events
+        return self.log() + times_and_types + 4 * self.sizes.items + self.content() + 17 * self.shard_rows
 
     def table_shard(self) -> float:
         return self.shard_rows * row_bytes(self.settings.model.dim, self.settings.table.format)
@@ -140,17 +166,64 @@ class _Job:
     def training_peak(self) -> float:
         shuffled_users = 40 * self.sizes.users
         held = self.process() + self.mapped_files() + shuffled_users
-        return held + self.resident_table() + self.activations()
+        return held + self.resident_table() + self.known_items() + self.activations()
 
-    def rescorer_peak(self) -> float:
-        """The counting ends before the table is loaded to fit the gate."""
+    def rescorer_peak(self, questions: float) -> float:
+        """The counting ends, and similar items are found, before the table is loaded to fit the gate."""
+        fitting = self.resident_table() + self.known_items() + self.gate_fitting(questions)
+        return self.process() + self.mapped_files() + max(self.counting(), self.similar_search(), fitting)
+
+    def counting(self) -> float:
         shard_events = self.sizes.events / self.workers
-        chunk_rows = min(self.shard_rows, 2 * CHUNK_ROWS)
-        chunk = _ENTRY_BYTES * min(_ENTRIES_PER_EVENT * shard_events, NEIGHBOURS * chunk_rows)
-        indexed_events = min(shard_events, events_per_pass(self.shard_rows))
-        counting = 8 * (indexed_events + self.shard_rows) + 2 * chunk
-        fitting = self.resident_table() + _GATE_FITTING
-        return self.process() + self.mapped_files() + max(counting, fitting)
+        pass_share = min(1, events_per_pass(self.shard_rows) / shard_events)
+        indexed_events = pass_share * shard_events
+        if self.has_trends:
+            indexed_events *= 1 + _RECENT_SHARE
+        of_pass = 8 * indexed_events + (32 + 4 * STATISTICS) * pass_share * self.shard_rows
+        return of_pass + 2 * self.counts(shard_events, min(self.shard_rows, 2 * CHUNK_ROWS))
+
+    def counts(self, events: float, rows: float) -> float:
+        """The neighbours and the statistics of so many rows, which have these events."""
+        shares = (1, _RECENT_SHARE) if self.has_trends else (1,)
+        entries = sum(min(_ENTRIES_PER_EVENT * share * events, NEIGHBOURS * rows) for share in shares)
+        return _ENTRY_BYTES * entries + (8 * len(shares) + 4 + 4 * STATISTICS) * rows
+
+    def similar_lists(self) -> float:
+        return 4 * SIMILAR_ITEMS * self.sizes.items if self.sizes.content_width else 0
+
+    def similar_search(self) -> float:
+        """The first worker indexes every item's vector, in fp32."""
+        return 4 * self.sizes.content_width * self.sizes.items + self.similar_lists()
+
+    def known_items(self) -> float:
+        """Masks of the whole catalog, in a model that is tested before it catches up."""
+        return 3 * self.table_rows if self.catches_up else 0
+
+    def held_out_visits(self) -> float:
+        """The most that validation and the test have together."""
+        if self.has_trends:
+            return END_SHARES[-1] * self.sizes.events
+        return 2 * (min(self.sizes.users, SAMPLED_USERS) if self.is_default_split else self.sizes.users)
+
+    def gate_fitting(self, questions: float) -> float:
+        """The first worker holds the inputs of every place of every question's shortlist, in fp16."""
+        absent_places = [
+            0 if self.may_keep_seen else shortlist.FROM_OWN,
+            0 if self.has_trends else shortlist.FROM_TRENDING + shortlist.FROM_RECENT,
+            0 if self.sizes.content_width else shortlist.FROM_SIMILAR,
+        ]
+        places = shortlist.MOST_PLACES - sum(absent_places)
+        inputs = GATE_INPUTS + (CONTENT_INPUTS if self.sizes.content_width else 0)
+        questions = min(questions, MOST_QUESTIONS)
+        examples = questions * places * (2 * inputs + 16)
+        at_a_time = min(questions, _QUESTIONS_AT_A_TIME) * places * inputs * _WORKING_BYTES
+        return _GATE_OVERHEAD + _FRAGMENTATION * examples + at_a_time
+
+    def catch_up_peak(self) -> float:
+        """The first worker grows the whole tree. Then all train as before, and make a second rescorer."""
+        growing = self.process() + self.mapped_files() + _GROWING_BYTES * self.table_rows
+        rescoring = self.rescorer_peak(self.held_out_visits()) if self.settings.model.memory else 0
+        return max(growing, self.training_peak(), rescoring)
 
     def gpu_peak(self) -> float:
         # A lone worker plans its steps on the device, so the tree lies there too.
@@ -178,12 +251,14 @@ class _Job:
         sizes = self.sizes
         model = self.settings.model
         checkpoints = 3 * row_bytes(model.dim, self.settings.table.format)
-        starting_vector = 2 * model.partition_width
-        tree_and_id = 37
-        total = self.table_rows * (checkpoints + starting_vector + tree_and_id) + 12 * sizes.events
+        of_model = self.table_rows * (checkpoints + _TREE_BYTES)
         if model.memory:
-            total += _ENTRY_BYTES * min(_ENTRIES_PER_EVENT * sizes.events, NEIGHBOURS * sizes.items)
-        return total
+            of_model += self.counts(sizes.events, self.table_rows) + self.similar_lists()
+        starting_vector = 2 * model.partition_width
+        item_id = 12
+        data = sizes.event_bytes * sizes.events + self.content() + item_id * sizes.items
+        models = 2 if self.catches_up else 1
+        return models * of_model + self.table_rows * starting_vector + data
 
 
 def fits(sizes: Sizes, settings: Settings, workers: int, device: str, host_bytes: float) -> bool:

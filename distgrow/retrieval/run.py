@@ -81,7 +81,7 @@ class Run(RunFolder):
         data = self.settings.data
         if data.holdout != "end" and not data.catch_up:
             return KnownItems(self.tree)
-        has_events = self.tree.count[self.tree.row] > 0
+        has_events = (self.tree.count > 0)[self.tree.row]
         return KnownItems(self.tree, has_events | self.data.is_described)
 
     def batches(self) -> Batches:

@@ -57,7 +57,7 @@ class EventDataModule:
         if is_continued and self._parent_run is None and stored is None:
             raise UserError("This is the data of a run that continued another. Give its log, and --from.")
         self.split = make_split(data, asked)
-        self.sizes = Sizes.of(self.split.training(data), len(data.items))
+        self.sizes = Sizes.of(self.split.training(data), len(data.items), data.content)
         holds_out_end = asked.data.split == "default" and self.split.cut is not None
         learned = self.split.learned(data)
         settings = defaults.resolve(asked, learned, len(data.items), stored, is_continued, holds_out_end)

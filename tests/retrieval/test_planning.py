@@ -1,12 +1,17 @@
 import json
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 import distgrow
 from distgrow.config import requested
 from distgrow.data.sizes import Sizes
+from distgrow.data.synthetic import shop_log
 from distgrow.launch import worker_group
 from distgrow.retrieval import defaults, planning
+from distgrow.retrieval.run import Run
+from tests.rescoring import small
 
 GIB = 1 << 30
 
@@ -25,6 +30,40 @@ def test_a_plan_shares_the_table_out_and_its_traffic_ignores_the_catalog(command
 def test_a_plan_is_printed_in_units_that_people_read(command):
     _, out, _ = command("plan", "--items", "1e9", "--events", "1e10", "--workers", "64")
     assert "GiB" in out
+
+
+def test_catching_up_is_a_stage_that_nearly_doubles_the_run_folder():
+    sizes = {"items": 10**7, "events": 10**8}
+    default = distgrow.plan(None, {}, **sizes)
+    without = distgrow.plan(None, {"data.catch_up": False}, **sizes)
+    assert default["stages"].keys() - without["stages"].keys() == {"catching up"}
+    assert 1.7 < default["storage"] / without["storage"] < 2
+    assert "catching up" not in distgrow.plan(None, {"data.split": "time"}, **sizes)["stages"]
+
+
+def test_a_plan_of_prepared_data_counts_its_times_and_its_item_vectors(tmp_path):
+    log = shop_log(50, 50)
+    vectors = pa.table({"item_id": np.arange(50), "embedding": list(np.eye(50))})
+    distgrow.prepare(log.drop_columns("timestamp"), tmp_path / "bare")
+    distgrow.prepare(log, tmp_path / "full", item_vectors=vectors)
+    bare, full = (distgrow.plan(tmp_path / name, items=10**7, events=10**8) for name in ("bare", "full"))
+    assert full["mapped"] - bare["mapped"] == 8 * 10**8 + 2 * 50 * 10**7
+    assert full["storage"] > bare["storage"]
+
+
+def test_a_run_folder_is_no_larger_than_planned_and_at_least_half_as_large(trained):
+    run = Run(trained)
+    sizes = Sizes.of(run.split.training(run.data), len(run.data.items))
+    dense_weights = ("dense.safetensors", "optimizer.safetensors")  # they do not grow with the log
+    files = [*trained.rglob("*.safetensors"), *trained.rglob("*.arrow")]
+    stored = sum(file.stat().st_size for file in files if file.name not in dense_weights)
+    assert 0.5 < stored / planning.estimate(sizes, run.settings, 1).storage < 1
+
+
+def test_the_plan_knows_about_how_many_inputs_the_gate_has():
+    model = small.with_every_source(small.network_with_unknown_items({"data.keep_seen": True}))
+    planned = planning.GATE_INPUTS + planning.CONTENT_INPUTS
+    assert model.gate.weight.shape[1] == pytest.approx(planned, rel=0.25)
 
 
 def test_everything_that_a_refusal_names_would_fit():
