@@ -13,8 +13,16 @@ _EXACT_ITEMS = 20_000  # more are searched by an inverted file
 _LIST_ITEMS = 400  # in each of its lists
 _MOST_LISTS = 1 << 14
 _PROBED_LISTS = 4
+_KMEANS_ROUNDS = 5
 _TRAINING_ITEMS = 40  # for each list
 _CHUNK_ITEMS = 1 << 16
+
+
+def _inverted_file(width: int, lists: int) -> faiss.Index:
+    index = faiss.IndexIVFFlat(faiss.IndexFlatIP(width), width, lists, faiss.METRIC_INNER_PRODUCT)
+    index.cp.niter = _KMEANS_ROUNDS
+    index.nprobe = _PROBED_LISTS
+    return index
 
 
 @fork_safe_threads()
@@ -23,12 +31,10 @@ def similar_items(features: np.ndarray, count: int) -> np.ndarray:
     mean = mean_feature(features)
     described = np.flatnonzero(features.any(1))
     width = features.shape[1]
-    index = faiss.IndexFlatIP(width)
+    index: faiss.Index = faiss.IndexFlatIP(width)
     if len(described) > _EXACT_ITEMS:
         lists = min(_MOST_LISTS, math.ceil(len(described) / _LIST_ITEMS))
-        index = faiss.index_factory(width, f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
-        index.cp.niter = 5
-        index.nprobe = _PROBED_LISTS
+        index = _inverted_file(width, lists)
         sample = described[:: max(1, len(described) // (_TRAINING_ITEMS * lists))]
         index.train(centred_features(features, sample, mean).numpy())
 

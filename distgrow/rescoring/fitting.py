@@ -126,5 +126,7 @@ def _mean_and_spread(examples: Examples, questions: Tensor) -> tuple[Tensor, Ten
     """Of each input, in fp16."""
     sampled = questions[:: max(1, len(questions) // _STANDARDISING_QUESTIONS)]
     sample = examples.inputs[sampled][examples.scores[sampled, :-1].isfinite()].float()
-    spread = sample.std(0, correction=0).nan_to_num().clamp_min(_LEAST_SPREAD)
+    spread = sample.std(0, correction=0).nan_to_num()
+    # Nothing can be learned of an input that never varies, so it must have no effect when it does.
+    spread = torch.where(spread > 0, spread.clamp_min(_LEAST_SPREAD), torch.inf)
     return sample.mean(0).nan_to_num().half(), spread.half()

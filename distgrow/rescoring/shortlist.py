@@ -68,7 +68,7 @@ class Sources:
         timeline = Timeline.of(histories, recipe) if recipe.history else None
         recent = LastEvents.of(self.transitions, known_events, recent=True) if recipe.trends else None
 
-        items = likeliest.astype(np.int64)
+        items: IntArray = likeliest.astype(np.int64)
         if timeline is not None and keep_seen:
             items = _widened(items, FROM_OWN)
             timeline.nominate(items, items.shape[1] - FROM_OWN)

@@ -1,7 +1,7 @@
 """After its test, a model learns the events that were held out, and its counts take them in."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from distgrow.data.batches import Batches
@@ -38,9 +38,7 @@ def catch_up(tested: Run, comm: Communicator, context: WorkerContext) -> bool:
     run.settings = defaults.for_catching_up(tested.settings, run.learned())
     run.event_log = _QuietLog(tested.progress)
     comm.run_on_rank0(lambda: _begin(run))
-    is_finished = loop.train(run, comm, _CatchUpTask(run), replace(context, report=lambda metrics: None))[
-        "finished"
-    ]
+    is_finished = loop.train(run, comm, _CatchUpTask(run), context)["finished"]
     if is_finished:
         comm.run_on_rank0(lambda: _finish(run))
     return is_finished
@@ -106,6 +104,3 @@ class _CatchUpTask:
 
     def end(self, comm: Communicator) -> None:
         rescorer.carry_rescorer_over(self.run, comm)
-
-    def score(self, best: dict[str, float]) -> float:
-        raise NotImplementedError("A model that has learned every event has no score.")

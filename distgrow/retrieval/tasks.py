@@ -8,10 +8,10 @@ from distgrow.retrieval.task import RetrievalTask
 from distgrow.storage.run_folder import RERANKER
 from distgrow.training import loop
 from distgrow.training.context import WorkerContext
-from distgrow.training.task import Task
+from distgrow.training.task import ScoredTask
 
 
-def task_of(run: Run) -> Task:
+def task_of(run: Run) -> ScoredTask:
     if run.kind == RERANKER:
         return RerankTask.of(run)
     return RetrievalTask(run)

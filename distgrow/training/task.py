@@ -79,5 +79,9 @@ class Task(Protocol[Network]):
     def end(self, comm: Communicator) -> None:
         """Do what follows the last step, such as fitting the rescorer."""
 
+
+class ScoredTask(Task[Network], Protocol[Network]):
+    """A task that has validation data, and so can be swept."""
+
     def score(self, best: dict[str, float]) -> float:
         """The finished model's score, given its best validation metrics. Sweeps compare these."""

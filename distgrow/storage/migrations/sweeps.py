@@ -9,5 +9,5 @@ from distgrow.storage.migrations.runs import all_settings
 
 def sweep_manifest(location: Location, assumed_parent: str | None = None) -> dict[str, Any]:
     """`sweep.json`. Format 3 does not record the model that the trials start from, so that one is assumed."""
-    manifest = {"parent": assumed_parent} | files.read_json(location)
+    manifest: dict[str, Any] = {"parent": assumed_parent} | files.read_json(location)
     return manifest | {"settings": all_settings(manifest["kind"], manifest["settings"])}
