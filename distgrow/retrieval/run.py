@@ -77,9 +77,8 @@ class Run(RunFolder):
         return self.split.learned(self.data)
 
     def known_items(self) -> KnownItems:
-        """A model that is tested before it catches up must not know which items the held-out events bring."""
-        data = self.settings.data
-        if data.holdout != "end" and not data.catch_up:
+        """A model that is tested on the future, or before it catches up, must not know the items to come."""
+        if self.split.cut is None and not self.settings.data.catch_up:
             return KnownItems(self.tree)
         has_events = (self.tree.count > 0)[self.tree.row]
         return KnownItems(self.tree, has_events | self.data.is_described)
