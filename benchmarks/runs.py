@@ -115,7 +115,7 @@ def contest_as_job(task: Path, out: Path) -> Results:
 
 def on_two_workers(task: Path, out: Path, *options: str) -> Results:
     """Train leave-one-out, so that every user is tested, and watch the memory."""
-    arguments = [task / "events.parquet", "--out", fresh(out), "--split=leave-one-out", "--workers=2"]
+    arguments = [task / "sequences.parquet", "--out", fresh(out), "--split=leave-one-out", "--workers=2"]
     return _result(command("-m", "distgrow", "train", *arguments, *options, memory=True), out)
 
 

@@ -23,13 +23,14 @@ WEEK_BEFORE_THE_END = "2019-02-21 23:00"  # of Brunch
 
 
 def make_task(name: str, data: Path, work: Path) -> Path:
-    """Write `work/name/{events,train,valid,test}.parquet` unless they exist, and return that folder.
+    """Write `work/name/{events,sequences,train,valid,test}.parquet` unless they exist. Returns that folder.
 
-    `events` is the whole log, by user and then in stable time order. `train` lacks each user's last two
-    events. `valid` and `test` hold those two, for the same seeded sample of users.
+    `events` is the whole log, by user and then in stable time order. `sequences` is the same with positions
+    for times, since the peers see only the order. `train` is that without each user's last two events.
+    `valid` and `test` hold those two, for the same seeded sample of users.
     """
     folder = work / name
-    if (folder / "test.parquet").exists():
+    if all((folder / f"{part}.parquet").exists() for part in ("sequences", "test")):
         return folder
     log = pq.read_table(data / SOURCES[name], columns=COLUMNS).replace_schema_metadata()
     log = log.sort_by([("user_id", "ascending"), ("timestamp", "ascending")])  # Arrow's sort is stable.
@@ -42,11 +43,14 @@ def make_task(name: str, data: Path, work: Path) -> Path:
     ends = np.cumsum(np.bincount(users))
     size = min(EVALUATED_USERS, len(ends))
     sampled_ends = np.sort(np.random.default_rng(SEED).choice(ends, size, replace=False))
+    positions = np.arange(len(log)) - np.append(0, ends)[users]
+    sequences = log.drop_columns("timestamp").append_column("timestamp", pa.array(positions))
     parts = {
         "events": log,
-        "train": log.filter(np.arange(len(log)) < ends[users] - 2),
-        "valid": log.take(sampled_ends - 2),
-        "test": log.take(sampled_ends - 1),
+        "sequences": sequences,
+        "train": sequences.filter(np.arange(len(log)) < ends[users] - 2),
+        "valid": sequences.take(sampled_ends - 2),
+        "test": sequences.take(sampled_ends - 1),
     }
     _write(folder, parts)
     return folder

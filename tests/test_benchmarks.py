@@ -6,18 +6,22 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import benchmarks
+import distgrow
 from benchmarks import catalogs, dense, gpu, sampled
 from benchmarks.accuracy.jobs import VARIANTS, training_jobs
 from benchmarks.comparisons import sooner
 from benchmarks.rerank import controls, measures
 from benchmarks.rerank.generated import World
+from benchmarks.tasks import make_task
 from benchmarks.timing import ROOT
 from distgrow.config import Settings
 from distgrow.data.histories import Histories
+from distgrow.data.synthetic import basket_log
 from distgrow.distributed.communicator import Communicator
 from distgrow.rerank.lists import Lists
 from distgrow.retrieval.run import Run
@@ -26,7 +30,7 @@ from distgrow.training.checkpoint import read_state
 from tests import reference
 
 # These import a peer, which has an environment of its own.
-NEED_OTHER_PACKAGES = ("rectools_models", "rectools_reading", "replay_models")
+NEED_OTHER_PACKAGES = ("rectools_models", "rectools_reading", "rectools_training", "replay_models")
 
 
 def test_every_benchmark_imports():
@@ -78,6 +82,21 @@ def test_a_sorting_control_improves_on_a_random_order(control):
     assert np.mean(learned["own"]) > np.mean(start["own"]) + 0.03
 
 
+def test_a_contest_gives_distgrow_only_the_order_that_the_peers_get(tmp_path):
+    (tmp_path / "large").mkdir()
+    pq.write_table(basket_log(users=100, items=100), tmp_path / "large" / "brunch.parquet")
+    task = make_task("brunch", tmp_path, tmp_path)
+    held_out = {part: task / f"{part}.parquet" for part in ("valid", "test")}
+    brief = {"train.max_steps": 1, "model.memory": False}
+    distgrow.fit(task / "train.parquet", tmp_path / "run", brief, **held_out)
+
+    run = Run(tmp_path / "run")
+    assert not run.data.schema.has_clock
+    assert not run.settings.model.event_features
+    items = run.data.item_ids.to_numpy()[run.data.item]
+    assert items.tolist() == pq.read_table(task / "events.parquet")["item_id"].to_pylist()
+
+
 def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
     def result(*points):
         return {"curve": [{"seconds": seconds, "valid_ndcg": ndcg} for seconds, ndcg in points]}
@@ -88,7 +107,8 @@ def test_sooner_compares_the_peers_peak_with_our_first_point_as_good():
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained):
+def test_the_gpu_benchmark_runs_on_a_cpu_with_the_torch_kernels(trained, monkeypatch):
+    monkeypatch.setattr(gpu, "MULTIPLES", [2])
     assert set(gpu.targets_per_second(2000, Communicator(), ("torch",))) == {"dense", "torch"}
     race = gpu.race(Run(trained), Communicator(), [{"negatives": 64, "batch": 500}])
     assert race["baseline"][0]["steps"] < race["baseline"][-1]["steps"]

@@ -74,7 +74,7 @@ def training_jobs() -> dict[str, TrainingJob]:
     jobs = {
         "leave-one-out/brunch-0": TrainingJob("brunch", LEAVE_ONE_OUT),
         "accurate/brunch-0": TrainingJob("brunch", LEAVE_ONE_OUT, preset="accurate"),
-        "time/brunch-0": TrainingJob("brunch", {"data.split_at": WEEK_BEFORE_THE_END}),
+        "time/brunch-0": TrainingJob("brunch", {"data.split_at": WEEK_BEFORE_THE_END, "data.ties": "order"}),
         "leave-one-out/ml-1m-0": TrainingJob("ml-1m", LEAVE_ONE_OUT),
         "full-softmax/beauty-0": TrainingJob("beauty", FULL_SOFTMAX),
         "full-softmax/ml-1m-short": TrainingJob("ml-1m", FULL_SOFTMAX | FOUR_EPOCHS),

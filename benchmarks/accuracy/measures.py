@@ -51,8 +51,10 @@ def _inputs(job: TrainingJob, data: Path, work: Path) -> tuple[Path, dict[str, P
     files = {}
     if job.preset:
         files["config"] = ROOT / "jobs" / f"{job.preset}.yaml"
-    if job.settings.get("data.split") != "given":
+    if "data.split_at" in job.settings:
         return make_task(job.data, data, work) / "events.parquet", files
+    if job.settings["data.split"] != "given":
+        return make_task(job.data, data, work) / "sequences.parquet", files
     folder = data / "paper-split" / job.data
     files["valid"] = folder / "valid.parquet"
     files["test"] = folder / "test.parquet"

@@ -12,6 +12,8 @@ from benchmarks.tasks import EVALUATED_USERS, WEEK_BEFORE_THE_END, make_task
 from benchmarks.timing import command
 from distgrow.retrieval.run import Run
 
+_FLAGS = ("--drop-seen", "--ties=order")
+
 
 def run_folder(name: str, work: Path) -> Path:
     return work / "days" / name
@@ -45,9 +47,9 @@ def _task(data: Path, work: Path) -> Path:
 
 def _train(out: Path, *arguments: str | Path) -> Results:
     """The command's time, and its peak memory beside the estimate of `plan`."""
-    timed = command("-m", "distgrow", "train", *arguments, "--drop-seen", "--out", fresh(out))
+    timed = command("-m", "distgrow", "train", *arguments, *_FLAGS, "--out", fresh(out))
     run = Run(out)
-    (worker, *_) = logged_events(run)[-1]["workers"]
+    (worker, *_) = logged_events(run, "usage")[-1]["workers"]
     return {
         "seconds": timed["seconds"],
         "peak": worker["peak_bytes"],

@@ -98,7 +98,7 @@ def whole_run(size: RunSize, work: Path) -> Results:
     result |= {
         "items": size.items,
         "counts": run.data.counts(),
-        "workers": logged_events(run)[-1]["workers"],
+        "workers": logged_events(run, "usage")[-1]["workers"],
         "format": run.settings.table.format,
         "seconds_per_target": float(np.median(seconds_per_target)),
     }
