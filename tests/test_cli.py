@@ -22,7 +22,7 @@ def test_from_a_csv_to_recommendations_in_its_own_ids(command, shop, tmp_path, m
     assert status == 0
     assert json.loads(out).items() >= {"events": len(log), "users": 1200, "items": 300}.items()
 
-    Path("small.yaml").write_text("model:\n  dim: 16\ntrain: {epochs: 9, lr: 4e-3}\n")
+    Path("small.yaml").write_text("model:\n  layers: 1\ntrain: {epochs: 9, lr: 4e-3}\n")
     status, out, err = command("train", "data", "--out=run", "--config=small.yaml", "--set", "train.epochs=4")
     assert status == 0
     assert out.splitlines()[-1] == "Next: distgrow evaluate run"

@@ -17,7 +17,8 @@ FILTERS = (
     "--min-rating --event-types --rating-column --event-column --drop-repeats --min-user-events "
     "--min-item-events"
 )
-LOG = f"--out --valid --test --item-vectors --vector-column {COLUMNS} {FILTERS}"
+ITEMS = "--item-table --item-vectors --vector-column"
+LOG = f"--out --valid --test --ties --target-types {ITEMS} {COLUMNS} {FILTERS}"
 LISTS = f"--history --list-column --position-column --feedback-column --query-column --score-column {COLUMNS}"
 TRAINING = "--config --set --workers --address --unfinished"
 SPLIT = "--split --split-at --keep-seen --drop-seen"
@@ -27,10 +28,13 @@ PUBLISHED_FLAGS = {
     "demo": "--out",
     "prepare": f"{LOG} --address --json",
     "train": f"{LOG} {TRAINING} {SPLIT} --from",
-    "evaluate": "--unfinished --workers --address --json",
+    "evaluate": (
+        f"--unfinished --workers --address --json --test --against --per-user {COLUMNS} --event-column "
+        "--rating-column"
+    ),
     "recommend": (
         "--all --users --history --items --exclude -k --out --workers --address --rerank --unfinished "
-        f"--keep-seen --drop-seen {COLUMNS}"
+        f"--keep-seen --drop-seen {COLUMNS} --event-column"
     ),
     "similar": "--all --items --item-column --separator -k --out --unfinished",
     "export": "--items --users --unfinished",

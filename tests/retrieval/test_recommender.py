@@ -65,10 +65,17 @@ def test_a_request_that_cannot_be_meant_is_refused(model, arguments, message):
 
 def test_users_with_no_known_event_get_popular_items_and_a_warning(model, shop, caplog):
     favourite = np.bincount(pq.read_table(shop)["item_id"]).argmax()
-    for table in (model.recommend([-5]), model.recommend(history=pa.table({"user": [1], "item": ["new"]}))):
+    requests = {
+        "1 of 1 users have no known event": {"users": [-5]},
+        "1 of 1 events are of items that the model does not know": {
+            "history": pa.table({"user": [1], "item": ["new"]})
+        },
+    }
+    for warning, request in requests.items():
+        table = model.recommend(**request)
         assert len(table) == 10
         assert table["item_id"][0].as_py() == favourite
-    assert caplog.text.count("1 of 1 users have no known event") == 2
+        assert caplog.text.count(warning) == 1
 
 
 @pytest.mark.parametrize("repeats", [True, False])

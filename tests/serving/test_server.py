@@ -75,11 +75,15 @@ def test_requests_that_are_batched_together_get_their_own_lists(server, model):
             assert answer["scores"] == pytest.approx(wanted["score"].to_pylist(), abs=1e-3)
 
 
-def test_unknown_ids_are_passed_over(server, model):
+def test_unknown_ids_are_no_error_and_an_unknown_item_stays_in_a_history(server, model):
     lists = server({"users": ["1", "nobody", 2**70]})[1]["lists"]
     assert [each["popular"] for each in lists] == [False, True, True]
-    wanted = model.recommend(history=pa.table({"user": [0, 0], "item": [5, 7]}))["item_id"].to_pylist()
-    assert server({"history": [5, "gone", 7]})[1]["items"] == wanted
+    wanted = model.recommend(history=pa.table({"user": [0, 0, 0], "item": [5, 9999, 7]}))
+    for unknown in (9999, "gone"):
+        answer = server({"history": [5, unknown, 7]})[1]
+        assert answer["items"] == wanted["item_id"].to_pylist()
+        assert answer["scores"] == pytest.approx(wanted["score"].to_pylist(), abs=1e-3)
+        assert answer["scores"] != server({"history": [5, 7]})[1]["scores"]
     assert server({"history": []})[1]["popular"]
     assert server({"user": 1, "items": []})[1]["items"] == []
     assert server({"user": 1, "items": ["gone"]})[1]["items"] == []

@@ -63,23 +63,35 @@ def test_a_damaged_pointer_loses_nothing(run, trained):
     assert distgrow.load(run.path).recommend([1]) == distgrow.load(trained).recommend([1])
 
 
-def test_a_damaged_memory_is_named_and_training_again_mends_it(run, trained):
-    flip(run.memory / "rows-0-300.safetensors")
-    with pytest.raises(distgrow.UserError, match=r"memory/rows-0-300\.safetensors is missing or damaged"):
-        distgrow.load(run.path)
+@pytest.mark.parametrize(
+    ("part", "use"),
+    [
+        ("memory", distgrow.evaluate),
+        ("caught-up/memory", distgrow.load),
+        ("caught-up/checkpoints/*", distgrow.load),
+    ],
+)
+def test_a_damaged_part_with_no_substitute_is_named_and_training_again_mends_it(run, trained, part, use):
+    shards = list(run.path.glob(f"{part}/rows-0-300.safetensors"))
+    for shard in shards:
+        flip(shard)
+    with pytest.raises(distgrow.UserError, match="is missing or damaged") as raised:
+        use(run.path)
+    assert any(str(shard) in str(raised.value) for shard in shards)
     assert distgrow.train(run.data_folder, run.path).recommend([1]) == distgrow.load(trained).recommend([1])
+    use(run.path)
 
 
 def test_every_manifest_has_a_format_and_a_newer_one_is_refused(run):
     manifests = [path for path in run.path.rglob("*.json") if path.name not in ("metrics.json", "start.json")]
-    best = folder(run, checkpoint.delivered_steps(run)[0])
-    for path in (path for path in manifests if path.name != "shards.json" or path.parent == best):
+    in_use = [folder(each, checkpoint.delivered_steps(each)[0]) for each in (run, run.delivered)]
+    for path in (path for path in manifests if path.name != "shards.json" or path.parent in in_use):
         kept = path.read_text()
         path.write_text(json.dumps(json.loads(kept) | {"format": 99}))
         with pytest.raises(distgrow.UserError, match=f"{path} has format 99"):
             distgrow.load(run.path)
         path.write_text(kept)
-    assert len(manifests) >= 8
+    assert len(manifests) >= 13
 
 
 def test_workers_of_a_command_that_is_gone_cannot_write(run):

@@ -70,6 +70,13 @@ def test_a_run_is_unfinished_until_it_has_its_memory(trained, tmp_path):
         distgrow.load(run)
 
 
+def test_a_run_is_unfinished_until_it_has_caught_up(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    shutil.rmtree(run / "caught-up")
+    with pytest.raises(distgrow.UserError, match="yet to learn its held-out events"):
+        distgrow.load(run)
+
+
 @pytest.mark.parametrize("memory", [True, False])
 def test_a_stopped_run_is_finished_by_asking_for_no_more_steps(half, shop, tmp_path, memory):
     run = shutil.copytree(half, tmp_path / "run")

@@ -24,7 +24,8 @@ METHODS = ["grid", "random", "optuna"]
 def begun(folder, space, method):
     """A sweep, and the record of its first trial."""
     sweep = Sweep(folder)
-    manifest = {"settings": BASE.flat(), "space": read_space(space).varied, "search": method}
+    varied = read_space(space).varied
+    manifest = {"kind": "recommender", "settings": BASE.flat(), "space": varied, "search": method}
     files.write_json(sweep.manifest, manifest)
     return sweep, [Trial(0, sweep.defaults)]
 
