@@ -1,6 +1,8 @@
+import fcntl
 import os
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -25,6 +27,31 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 
 
+# The files that take minutes, the longest first.
+LONGEST = [
+    "test_nodes.py",
+    "test_sweeps.py",
+    "test_cluster_commands.py",
+    "test_private_cluster.py",
+    "test_object_storage.py",
+    "test_faults.py",
+    "test_pages.py",
+    "test_benchmark_commands.py",
+    "test_buckets.py",
+    "test_sharding.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """Files without slow tests go first, and compile the kernels that slow ones would time out on.
+
+    The others follow from long to short, so that pytest's processes end together.
+    """
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    places = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: (item.path in slow_files, places.get(item.path.name, len(places))))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -43,6 +70,22 @@ def trained(shop, tmp_path_factory):
     path = tmp_path_factory.mktemp("trained") / "run"
     distgrow.train(shop, path, {"train.epochs": 8, "data.keep_seen": False}, workers=1)
     return path
+
+
+@pytest.fixture(scope="session")
+def on_two_workers(shop, tmp_path_factory):
+    """The folder that `tests.launch.together` fills. Pytest's processes share one."""
+    base = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent
+    folder = base / "two-workers"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "lists.parquet").exists():
+            code = "import sys; from tests.launch.together import fill; fill(*sys.argv[1:])"
+            environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+            subprocess.run([sys.executable, "-c", code, folder, shop], env=environment, check=True)
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """Seeded loss curves and lists, as recorded in `pinned.json`. A change that only moves code keeps them.
 
-After a change that is meant to alter them, `python -m tests.test_pinned` records them anew.
+After a change that is meant to alter them, `python -m tests.test_pinned` records them anew, on one worker.
 """
 
 import json
@@ -11,50 +11,47 @@ import numpy as np
 import pytest
 
 import distgrow
-from benchmarks.rerank.generated import World
-from distgrow.data.synthetic import shop_log
+from tests import seeded
+from tests.launch.commands import events
 
 PINNED = Path(__file__).with_name("pinned.json")
-# Neither k-means nor bf16, whose rounding differs between processors.
-COMMON = {"train.max_steps": 60, "train.precision": "fp32", "train.device": "cpu"}
-RECOMMENDER = COMMON | {"fading.partition": "random", "model.convolution": 2}
-CASES = {
-    "consistent": RECOMMENDER,
-    "ratio": RECOMMENDER | {"model.head": "ratio", "fading.kind": "adaptive", "model.memory": False},
-    # Its search turns rounding into other lists after some forty steps.
-    "reranker": COMMON | {"model.dim": 16, "train.max_steps": 30},
-}
+CASES = ["consistent", "ratio", "reranker", "caught-up"]
 
 
-def observe(case, workers, out):
+def observe(case, run):
+    model = distgrow.load(run)
     if case == "reranker":
-        world = World(items=30)
-        reranker = distgrow.train_reranker(world.log(3000, 4, 4, 0), out, CASES[case], workers=workers)
-        assert reranker.used  # or the lists would keep their order, whatever the weights
-        items = reranker.apply(world.log(25, 4, 4, 1))["item"]
+        assert model.used  # or the lists would keep their order, whatever the weights
+        items = model.apply(seeded.WORLD.log(25, 4, 4, 1))["item"]
     else:
-        model = distgrow.train(shop_log(users=600, items=200), out, CASES[case], workers=workers)
         items = model.recommend(list(range(20)), k=5)["item_id"]
-    events = map(json.loads, (out / "progress.jsonl").read_text().splitlines())
-    losses = [event["loss"] for event in events if event["event"] == "progress"]
-    return {"loss": losses, "items": items.to_pylist()}
+    return {"loss": [event["loss"] for event in events(run, "progress")], "items": items.to_pylist()}
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_loss_curve_and_the_lists_are_the_recorded_ones(case, workers, tmp_path):
-    found = observe(case, workers, tmp_path / "run")
-    pinned = json.loads(PINNED.read_text())[f"{case} on {workers}"]
+def check_recorded(case, run):
+    found = observe(case, run)
+    pinned = json.loads(PINNED.read_text())[f"{case} on 1"]
     assert found["loss"] == pytest.approx(pinned["loss"], rel=1e-3)
     # Another processor's rounding may swap two items that all but tie.
     assert np.mean(np.equal(found["items"], pinned["items"])) >= 0.96
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_the_loss_curve_and_the_lists_are_the_recorded_ones(case, tmp_path):
+    seeded.train(case, tmp_path / "run")
+    check_recorded(case, tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_two_workers_give_the_loss_curve_and_the_lists_that_were_recorded_on_one(case, on_two_workers):
+    check_recorded(case, on_two_workers / case)
+
+
 if __name__ == "__main__":
     lines = []
     for case in CASES:
-        for workers in (1, 2):
-            with tempfile.TemporaryDirectory() as folder:
-                found = observe(case, workers, Path(folder, "run"))
-            lines.append(f'  "{case} on {workers}": {json.dumps(found)}')
+        with tempfile.TemporaryDirectory() as folder:
+            seeded.train(case, Path(folder, "run"))
+            lines.append(f'  "{case} on 1": {json.dumps(observe(case, Path(folder, "run")))}')
     PINNED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

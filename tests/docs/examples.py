@@ -16,7 +16,7 @@ PLACES = {
     "setup": r"pip install|pytest|distgrow demo",
     "local": r"(\w+=\S+ )*distgrow |curl |kill |cd ",
 }
-BRIEF = "--set=train.max_steps=20"
+BRIEF_STEPS = 20
 
 
 class Example(NamedTuple):
@@ -62,7 +62,9 @@ def shortened(line):
     if re.search(r"distgrow (rerank )?tune ", line):
         line += " --trials=2"
     if re.search(r"distgrow (rerank )?(train|tune) ", line):
-        line += f" {BRIEF}"
+        line += f" --set=train.max_steps={BRIEF_STEPS}"
+    if "distgrow tune " in line:
+        line += " --set=model.memory=false"
     if re.search(r"--config \S*jobs/|distgrow tune ", line):
         line += " --set=train.kernels=torch"  # these try other widths, and Numba would compile for each
     if re.search(r"--config \S*jobs/", line):

@@ -13,9 +13,10 @@ import distgrow
 from cluster.local_nodes import HEAD, RAY, local_nodes
 from distgrow.data import prepared
 from distgrow.data.preparing import ReadRequest, prepare
+from distgrow.retrieval.run import Run
 from distgrow.tuning.sweep import Sweep
-from tests.docs.examples import ROOT, examples, lines, shortened
-from tests.launch.commands import COPY, s3_environment
+from tests.docs.examples import BRIEF_STEPS, ROOT, examples, lines, shortened
+from tests.launch.commands import COPY, NETWORK, NETWORK_SETTINGS, s3_environment
 
 pytestmark = pytest.mark.slow
 
@@ -64,8 +65,7 @@ def test_no_other_page_has_such_commands():
 def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
     shorter = {
         "benchmarks.scaling": " --items=3000 --batch=500 --steps=2",
-        " train ": " --set=model.dim=64 --set=model.heads=1",
-        " tune ": " --set=model.memory=false",
+        " train ": " --set=model.dim=64 --set=model.heads=1 " + " ".join(NETWORK),
     }
     script = []
     for line in cluster_lines("jobs/README.md"):
@@ -75,6 +75,8 @@ def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
     assert "Preparing on Ray Data, with 2 CPUs" in said and not list(work.glob("data/.*"))
     assert prepared.load(work / "data") == prepare(ReadRequest(shop))
     assert {trial.host for trial in Sweep(work / "sweep").trials()} == {HEAD, "10.77.0.2"}
+    best = Run(work / "sweep" / "best")
+    assert best.delivered is not best
     sharded = pq.read_table(work / "top.parquet")["item_id"].to_numpy()
     local = distgrow.load(work / "run").recommend()["item_id"].to_numpy()
     assert len(sharded) == len(local)
@@ -82,18 +84,26 @@ def test_the_jobs_run_on_both_nodes(shell, shop, tmp_path):
     assert "waiting, ms" in said and (work / "scaling" / "scaling.png").exists()
 
 
-def test_a_large_log_is_prepared_and_trained_in_buckets(shell, shop):
-    assert "Training on 2 CPU workers" in shell(
-        copy(shop, "s3://logs/events/0.parquet"), *cluster_lines("docs/scale.md")
+def test_a_large_log_is_prepared_trained_and_caught_up_in_buckets(shell, shop, tmp_path):
+    said = shell(
+        copy(shop, "s3://logs/events/0.parquet"),
+        *cluster_lines("docs/scale.md"),
+        copy("s3://models/run", "run"),
     )
+    assert "Training on 2 CPU workers" in said
+    run = Run(tmp_path / "run")
+    assert run.delivered is not run
+    assert len(distgrow.load(run.path).recommend([1])) == 10
 
 
-def test_a_run_on_mounted_storage_is_trained_by_a_job_and_from_a_node(shell, shop, tmp_path):
+def test_a_job_and_a_command_on_a_node_find_the_same_run_on_mounted_storage(shell, shop, tmp_path):
+    """The run has finished. tests/launch/test_nodes.py trains in both ways."""
     (tmp_path / "data").mkdir()
     for place in (tmp_path, tmp_path / "data"):
         shutil.copy(shop, place / "events.parquet")
-    job, direct = (line.replace("/mnt", str(tmp_path)) for line in cluster_lines("docs/workers.md"))
-    assert "Training on 2 CPU workers" in shell(job) and "has finished" in shell(direct)
+    distgrow.train(shop, tmp_path / "runs" / "first", NETWORK_SETTINGS | {"train.max_steps": BRIEF_STEPS})
+    for line in cluster_lines("docs/workers.md"):
+        assert "has finished" in shell(line.replace("/mnt", str(tmp_path)))
 
 
 def test_the_service_runs_on_ray_serve(shell, trained, tmp_path):

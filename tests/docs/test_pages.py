@@ -67,8 +67,11 @@ def run_python(code, names):
 
 
 def run_command(line, command):
-    """In this process, which saves the imports, with the variables that the line sets."""
-    words = shlex.split(shortened(line))
+    """In this process, which saves the imports, with the variables that the line sets.
+
+    It gets one worker: a custom encoder and ZeRO each have a test on two.
+    """
+    words = shlex.split(shortened(line).replace("--workers 2", "--workers 1"))
     program = words.index("distgrow")
     with pytest.MonkeyPatch.context() as patch:
         for assignment in words[:program]:

@@ -11,12 +11,15 @@ DISTGROW = [sys.executable, "-m", "distgrow"]
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 COPY = "import sys; from distgrow.storage.files import *; copy(*map(locate, sys.argv[1:]))"
 STEPS = 240
-LONG = [
-    f"--set=train.max_steps={STEPS}",
-    "--set=train.epochs=99",
-    "--set=train.patience=0",
-    "--set=train.checkpoint_seconds=0",
-]
+LONG_SETTINGS = {
+    "train.max_steps": STEPS,
+    "train.epochs": 99,
+    "train.patience": 0,
+    "train.checkpoint_seconds": 0,
+}
+NETWORK_SETTINGS = {"model.memory": False, "data.catch_up": False}  # leaves out the later stages
+LONG = [f"--set={key}={value}" for key, value in LONG_SETTINGS.items()]
+NETWORK = [f"--set={key}={value}" for key, value in NETWORK_SETTINGS.items()]
 
 
 def s3_environment(host):

@@ -12,6 +12,7 @@ from distgrow.data.batches import Batches
 from distgrow.data.histories import Histories
 from distgrow.data.preparing import ReadRequest, prepare
 from distgrow.data.synthetic import shop_log
+from distgrow.data.visits import Questions
 from distgrow.embedding.topk import log_probabilities
 from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition import build, cooccurrence
@@ -108,9 +109,11 @@ def _rankings(network):
     rescored_items, rescored_scores = TopK(tiny.mixture(network)).rank(histories, 5, drop_seen=True)
     with torch.no_grad():
         given = log_probabilities(network.table, network.search(histories), np.arange(-1, 20).reshape(7, 3))
+    answers = Histories.packed(histories.item[:7], np.ones(7, np.int64))
+    questions = Questions(histories, answers, user=np.arange(7))
     return {
         "given": np.exp(given).ravel().tolist(),
         "items": items.tolist() + rescored_items.tolist(),
         "scores": np.append(scores, rescored_scores).tolist(),
-        "metrics": metrics.means(metrics.model_ranks(ranker, histories, histories.item[:7], drop_seen=False)),
+        "metrics": metrics.means(metrics.model_hits(ranker, questions, drop_seen=False)),
     }

@@ -12,7 +12,7 @@ import torch
 
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
-from tests.launch.commands import DISTGROW, LONG, ONE_THREAD, STEPS, events, weights
+from tests.launch.commands import DISTGROW, LONG, NETWORK, ONE_THREAD, STEPS, events, weights
 
 pytestmark = pytest.mark.slow
 
@@ -41,50 +41,47 @@ def wait_for_half_a_checkpoint(run, process):
     raise AssertionError(process.stderr.read())
 
 
-def test_workers_that_are_killed_stalled_or_told_to_end_are_replaced(shop, unbroken, tmp_path, wait_for):
+def test_workers_that_stall_end_or_die_are_named_and_replaced_while_restarts_are_left(
+    shop, unbroken, tmp_path, wait_for
+):
     run = tmp_path / "run"
     rng = random.Random(0)
     faults = [
-        (1, signal.SIGKILL, 0, "died"),
         (0, signal.SIGSTOP, rng.uniform(0, 0.2), "gave no answer for 10 s"),
         (1, signal.SIGTERM, rng.uniform(0, 0.2), "was told to end"),
+        (1, signal.SIGKILL, 0, "died"),
     ]
     # On a busy machine, rank 0 fits the rescorer for longer than this timeout, which would count as a stall.
-    process = start(shop, "--out", run, "--workers=2", "--set=train.timeout=10", "--set=model.memory=false")
-    warnings = []
+    command = shop, "--out", run, "--workers=2", "--set=train.timeout=10", "--set=train.restarts=2", *NETWORK
+    process = start(*command)
+    verdicts = []
     for attempt, (rank, signal_number, pause, verdict) in enumerate(faults, 1):
         pids = wait_for_start(run, process, attempt, wait_for)
         wait_for_half_a_checkpoint(run, process)
         time.sleep(pause)
         os.kill(pids[rank], signal_number)
-        warnings.append(f"Worker {rank} (process {pids[rank]} on 127.0.0.1) {verdict}")
-    _, error = process.communicate(timeout=300)
-    assert process.returncode == 0, error
-    assert "Traceback" not in error, error
-    assert all(warning in error for warning in warnings), error
-    assert error.count("Starting the workers again") == len(faults)
-    torch.testing.assert_close(weights(run), weights(unbroken), atol=0, rtol=0)
-
-
-def test_a_stalled_worker_is_named_in_the_error_when_no_restart_is_left(shop, tmp_path, wait_for):
-    run = tmp_path / "run"
-    process = start(shop, "--out", run, "--workers=2", "--set=train.timeout=10", "--set=train.restarts=0")
-    pids = wait_for_start(run, process, 1, wait_for)
-    wait_for_half_a_checkpoint(run, process)
-    os.kill(pids[1], signal.SIGSTOP)
+        verdicts.append(f"Worker {rank} (process {pids[rank]} on 127.0.0.1) {verdict}")
     _, error = process.communicate(timeout=300)
     assert process.returncode == 1, error
-    assert f"Worker 1 (process {pids[1]} on 127.0.0.1) gave no answer for 10 s" in error.splitlines()[-1]
-    assert "Traceback" not in error
-    assert len(events(run, "start")) == 1
+    assert "Traceback" not in error, error
+    assert all(verdict in error for verdict in verdicts), error
+    assert verdicts[-1] in error.splitlines()[-1]
+    assert error.count("Starting the workers again") == 2
+    assert len(events(run, "start")) == 3
+
+    process = start(*command)
+    _, error = process.communicate(timeout=300)
+    assert process.returncode == 0, error
+    torch.testing.assert_close(weights(run), weights(unbroken), atol=0, rtol=0)
 
 
 def test_a_command_that_is_killed_at_any_moment_resumes_to_the_same_weights(shop, tmp_path, wait_for):
     run = tmp_path / "run"
-    unbroken = start(shop, "--out", tmp_path / "unbroken")
+    unbroken = start(shop, "--out", tmp_path / "unbroken", "--set=model.memory=false")
+    command = shop, "--out", run, "--set=model.memory=false"
     faults = [(signal.SIGKILL, 0), (signal.SIGKILL, random.Random(0).uniform(0, 0.2)), (signal.SIGTERM, 0.05)]
     for attempt, (signal_number, pause) in enumerate(faults, 1):
-        process = start(shop, "--out", run)
+        process = start(*command)
         wait_for_start(run, process, attempt, wait_for)
         wait_for_half_a_checkpoint(run, process)
         time.sleep(pause)
@@ -92,10 +89,17 @@ def test_a_command_that_is_killed_at_any_moment_resumes_to_the_same_weights(shop
         _, error = process.communicate()
     assert process.returncode == 130
     assert f"Stopped at step {read_state(Run(run)).step}." in error
-    for process in (start(shop, "--out", run), unbroken):
+
+    process = start(*command)
+    wait_for(lambda: (run / "caught-up" / "checkpoints").exists() or process.poll() is not None)
+    process.kill()
+    process.communicate()
+    for process in (start(*command), unbroken):
         _, error = process.communicate()
         assert process.returncode == 0, error
-    torch.testing.assert_close(weights(run), weights(tmp_path / "unbroken"), atol=0, rtol=0)
+    for model in (".", "caught-up"):
+        wanted = weights(tmp_path / "unbroken" / model)
+        torch.testing.assert_close(weights(run / model), wanted, atol=0, rtol=0)
 
 
 def test_a_full_disk_costs_no_checkpoint(isolated, trained, tmp_path):

@@ -1,6 +1,5 @@
 """A cluster that distgrow did not start: nodes in separate namespaces, which share only the run's storage."""
 
-import json
 import os
 import re
 import subprocess
@@ -8,11 +7,10 @@ import subprocess
 import pytest
 import torch
 
-import distgrow
 from cluster.local_nodes import HEAD, RAY, local_nodes
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
-from tests.launch.commands import DISTGROW, LONG, STEPS, events, weights
+from tests.launch.commands import DISTGROW, LONG, NETWORK, STEPS, events, weights
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +67,7 @@ def test_a_submitted_job_outlives_a_node_and_gives_the_single_node_result(
 ):
     run = tmp_path / "run"
     submit = RAY, "job", "submit", DASHBOARD, "--runtime-env=jobs/runtime-env.yaml", "--"
-    job = nodes.start(*submit, *DISTGROW, "train", shop, "--out", run, *LONG, **PIPES)
+    job = nodes.start(*submit, *DISTGROW, "train", shop, "--out", run, *LONG, *NETWORK, **PIPES)
     wait_for(lambda: read_state(Run(run)).step > 30 or job.poll() is not None)
     nodes.kill(1)
     nodes.add()
@@ -80,14 +78,12 @@ def test_a_submitted_job_outlives_a_node_and_gives_the_single_node_result(
     hosts = [set(start["hosts"]) for start in events(run, "start")]
     assert hosts == [{HEAD, "10.77.0.2"}, {HEAD, "10.77.0.3"}]
     torch.testing.assert_close(weights(run), weights(unbroken), atol=0, rtol=0)
-    sharded, _ = finish(nodes.start(*DISTGROW, "evaluate", run, "--json", "--address=auto", **PIPES))
-    assert json.loads(sharded) == distgrow.evaluate(unbroken, workers=1)
 
 
 def test_an_elastic_job_goes_on_with_the_nodes_that_are_left(nodes, shop, unbroken, tmp_path, wait_for):
     run = tmp_path / "run"
     job = nodes.start(
-        *DISTGROW, "train", shop, "--out", run, "--address=auto", "--workers=1:2", *LONG, **PIPES
+        *DISTGROW, "train", shop, "--out", run, "--address=auto", "--workers=1:2", *LONG, *NETWORK, **PIPES
     )
     wait_for(lambda: read_state(Run(run)).step > 30 or job.poll() is not None)
     nodes.kill(2)

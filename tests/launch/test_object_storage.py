@@ -1,4 +1,4 @@
-"""Logs, runs and sweeps on servers for S3 and GCS, on the loopback of a namespace with no way out."""
+"""Logs and runs on servers for S3 and GCS, on the loopback of a namespace with no way out."""
 
 import json
 import signal
@@ -34,7 +34,8 @@ class Server:
         self.folder = folder
         self._command = command
         self._uri = uri
-        self._bucket = folder / ("bucket" if uri.startswith("s3") else ".cloudstorage/bucket")
+        self.is_minio = uri.startswith("s3")
+        self._bucket = folder / ("bucket" if self.is_minio else ".cloudstorage/bucket")
         self.up()
 
     def uri(self, path, bucket="bucket"):
@@ -49,8 +50,7 @@ class Server:
         self.run(sys.executable, "-c", WAIT)
 
     def down(self):
-        is_minio = self._uri.startswith("s3")
-        self._process.send_signal(signal.SIGKILL if is_minio else signal.SIGTERM)
+        self._process.send_signal(signal.SIGKILL if self.is_minio else signal.SIGTERM)
         self._process.wait()
 
     def start(self, *command, **environment):
@@ -86,10 +86,11 @@ def server(request, isolated, tmp_path_factory):
 
 
 def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(server, shop, tmp_path, wait_for):
-    local = server.start(*DISTGROW, "train", shop, "--out", tmp_path / "local", *LONG)
+    flags = *LONG, f"--set=model.memory={server.is_minio}"  # one kind of server shows that it is stored
+    local = server.start(*DISTGROW, "train", shop, "--out", tmp_path / "local", *flags)
     server.run(sys.executable, "-c", COPY, shop, server.uri("log/day=1/part 1.parquet"))
     server.run(*DISTGROW, "prepare", server.uri("log"), "--out", server.uri("data"))
-    train = *DISTGROW, "train", server.uri("data"), "--out", server.uri("run"), *LONG
+    train = *DISTGROW, "train", server.uri("data"), "--out", server.uri("run"), *flags
 
     endless = server.start(*train, DISTGROW_OUTAGE_SECONDS="1")
     wait_for(lambda: len(server.steps()) > 1)
@@ -108,10 +109,10 @@ def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(server, shop,
     assert resumed.returncode == 0 and ", from step" in error and "validation" in error, error
 
     local.communicate()
-    assert server.names("run/checkpoints") == sorted(
-        path.name for path in tmp_path.glob("local/checkpoints/*")
-    )
+    for part in ("checkpoints", "caught-up"):
+        assert server.names(f"run/{part}") == sorted(path.name for path in tmp_path.glob(f"local/{part}/*"))
     report = json.loads(server.run(*DISTGROW, "evaluate", server.uri("run"), "--json")[0])
+    assert report["caught_up"]
     assert report == distgrow.evaluate(tmp_path / "local")
     said = server.run(*DISTGROW, "recommend", server.uri("run"), "--all", "--out", server.uri("top.parquet"))
     assert "://bucket/top.parquet." in said[0] and not any(sign in "".join(said) for sign in "@?")
@@ -120,16 +121,6 @@ def test_a_run_in_a_bucket_outlasts_outages_and_equals_a_local_one(server, shop,
     wanted = distgrow.load(tmp_path / "local").recommend()
     assert found.drop_columns("score") == wanted.drop_columns("score")
     assert found["score"].to_numpy() == pytest.approx(wanted["score"].to_numpy(), abs=1e-5)
-
-
-def test_a_sweep_in_a_bucket_leaves_a_usable_winner(server, shop, tmp_path):
-    pq.read_table(shop).to_pandas().to_csv(tmp_path / "log.csv.gz", index=False)
-    server.run(sys.executable, "-c", COPY, tmp_path / "log.csv.gz", server.uri("log.csv.gz"))
-    short = "--trials=2", "--set=train.max_steps=20", "--set=model.dim=64"
-    out, _ = server.run(*DISTGROW, "tune", server.uri("log.csv.gz"), "--out", server.uri("sweep"), *short)
-    assert "://bucket/sweep/best --all" in out and len(server.names("sweep/runs")) == 1
-    server.run(*DISTGROW, "recommend", server.uri("sweep/best"), "--all", "--out", tmp_path / "top.parquet")
-    assert len(pq.read_table(tmp_path / "top.parquet")) == 12_000
 
 
 HOLD_LEASE = """

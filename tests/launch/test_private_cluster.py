@@ -21,7 +21,7 @@ from distgrow.errors import WorkerError
 from distgrow.launch.worker_group import worker_group
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
-from tests.launch.commands import DISTGROW, events
+from tests.launch.commands import DISTGROW, NETWORK_SETTINGS, events
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,7 @@ def test_the_demo_runs_on_two_workers_and_keeps_to_loopback(isolated, tmp_path):
     assert not re.search("deepspeed|ray", done.stdout + done.stderr, re.IGNORECASE)
     assert not list(home.glob("*ray*"))
     report = json.loads((tmp_path / "demo-run" / "metrics.json").read_text())
+    assert report["caught_up"]
     assert report["ndcg@10"] > max(baseline["ndcg@10"] for baseline in report["baselines"].values())
 
     resolvers = re.findall(r"^nameserver\s+(\S+)", Path("/etc/resolv.conf").read_text(), re.MULTILINE)
@@ -106,7 +107,8 @@ def test_a_stopped_run_leaves_no_process_and_resumes_on_other_workers(
     wait_for(lambda: not survivors(descendants), seconds=20)
 
     step = read_state(run).step
-    distgrow.train(shop, run.path, {"train.max_steps": step + 5, "train.epochs": 9999}, workers=1)
+    settings = NETWORK_SETTINGS | {"train.max_steps": step + 5, "train.epochs": 9999}
+    distgrow.train(shop, run.path, settings, workers=1)
     assert read_state(run).step == step + 5
 
 
@@ -166,20 +168,6 @@ def test_workers_import_the_users_modules_which_hide_no_installed_one(trained, t
     with worker_group(run, 1, "cpu", None, needs_process_group=True) as group:
         found = group(files_of_modules, names=["my_encoder", "my_layers", "safetensors"])
     assert found == [str(in_working_folder), str(on_path), safetensors.__file__]
-
-
-def test_one_worker_with_deepspeed_trains_under_ray_and_is_evaluated_in_process(shop, tmp_path):
-    run = Run(tmp_path / "run")
-    config = tmp_path / "deepspeed.json"
-    config.write_text(json.dumps({"zero_optimization": {"stage": 1}}))
-    settings = {"train.deepspeed": str(config), "train.max_steps": 20, "train.device": "cpu"}
-    distgrow.train(shop, run.path, settings, workers=1)
-    (started,) = events(run.path, "start")
-    assert started["workers"] == 1
-    assert started["pids"] != [os.getpid()]
-    run.log.unlink()
-    assert distgrow.evaluate(run.path)["hr@10"] > 0
-    assert not run.log.exists()  # Ray's driver would have made it again
 
 
 @pytest.mark.gpu

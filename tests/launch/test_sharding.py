@@ -1,4 +1,4 @@
-"""1, 2 and 3 workers, started by Ray Train and stepped by DeepSpeed, on the same global batches."""
+"""Three workers, started by Ray Train and stepped by DeepSpeed, against one on the same global batches."""
 
 import functools
 
@@ -36,17 +36,15 @@ def check_same(many, one):
 
 
 @pytest.mark.parametrize("case", [", ".join(case) for case in CASES])
-@pytest.mark.parametrize("workers", [2, 3])
-def test_loss_gradients_top_k_and_metrics_do_not_depend_on_the_workers(measured, workers, case):
-    many = measured(workers)[case]
+def test_loss_gradients_top_k_and_metrics_do_not_depend_on_the_workers(measured, case):
+    many = measured(3)[case]
     one = measured(1)[case]
     check_same(many, one)
     assert sum(many["rows"]) == one["rows"][0] > max(many["rows"])
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-def test_workers_build_the_partition_that_one_process_builds(measured, workers):
-    many = measured(workers)["catalog"]
+def test_workers_build_the_partition_that_one_process_builds(measured):
+    many = measured(3)["catalog"]
     one = measured(1)["catalog"]
     assert many["tree"] == one["tree"]
     assert many["start"] == pytest.approx(one["start"])

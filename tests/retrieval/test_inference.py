@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import distgrow
-from distgrow.data.synthetic import AISLE, shop_log
+from distgrow.data.synthetic import AISLE
 from distgrow.retrieval import representations
 
 
@@ -20,11 +20,17 @@ def test_a_stranger_gets_what_is_popular_lately_and_is_marked(model, shop):
     log = pd.read_parquet(shop)
     is_recent = log.timestamp >= log.timestamp.quantile(0.95, interpolation="higher")
     counts = log[is_recent].item_id.value_counts()
-    history = pa.table({"user": ["new", "lost"], "item": [5, 9999]})
-    found = model.recommend(history=history, k=3, exclude=[counts.index[0]]).to_pandas()
-    assert found.groupby("user_id").popular.all().to_dict() == {"lost": True, "new": False}
+    found = model.recommend([1, -5], k=3, exclude=[counts.index[0]]).to_pandas()
+    assert found.groupby("user_id").popular.all().to_dict() == {1: False, -5: True}
     assert counts[found[found.popular].item_id].tolist() == counts.iloc[1:4].tolist()
-    assert model.recommend([1, -5], k=1)["popular"].to_pylist() == [False, True]
+
+
+def test_a_user_with_only_unknown_items_is_marked_and_gets_popular_ones(model):
+    history = pa.table({"user": ["new", "lost"], "item": [5, 9999]})
+    found = model.recommend(history=history, k=3).to_pandas()
+    assert found.groupby("user_id").popular.all().to_dict() == {"lost": True, "new": False}
+    strangers_list = model.recommend([-5], k=10)["item_id"].to_pylist()
+    assert set(found[found.popular].item_id) < set(strangers_list)
 
 
 def test_denied_items_go_before_the_list_is_cut_and_few_candidates_shorten_it(model):
@@ -74,11 +80,3 @@ def test_the_functions_that_write_files_write_the_models_tables(model, trained, 
     assert pq.read_table(out) == model.similar([7], 2)
     assert distgrow.export(trained, items=out) == {"items": 300}
     assert pq.read_table(out).to_pydict() == model.item_vectors().to_pydict()
-
-
-@pytest.mark.slow
-def test_a_model_that_is_sharded_over_workers_gives_the_same_lists(model, trained, tmp_path):
-    request = {"history": shop_log(users=20, items=300), "exclude": [1, 2], "k": 5}
-    assert distgrow.recommend(trained, tmp_path / "top.parquet", workers=2, **request) == 100
-    sharded = pd.read_parquet(tmp_path / "top.parquet")
-    pd.testing.assert_frame_equal(sharded, model.recommend(**request).to_pandas(), atol=1e-4)

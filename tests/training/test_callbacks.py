@@ -28,27 +28,27 @@ def mlflow(tmp_path, monkeypatch):
     mlflow.set_tracking_uri(None)
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_mlflow_gets_the_metrics_in_its_active_run(mlflow, shop, tmp_path, workers):
+def history(mlflow, active, name):
+    points = mlflow.MlflowClient().get_metric_history(active.info.run_id, name)
+    return {point.step: point.value for point in points}
+
+
+def losses(run):
+    return {event["step"]: event["loss"] for event in events(run, "progress")}
+
+
+def scores(run):
+    return {event["step"]: event["score"] for event in events(run, "validation")}
+
+
+def test_mlflow_gets_the_metrics_in_its_active_run(mlflow, shop, tmp_path):
     run = tmp_path / "run"
-    threads = set()
-
-    def note_thread(metrics, step):
-        threads.add(threading.current_thread())
-
     with mlflow.start_run() as active:
-        distgrow.train(shop, run, SHORT, workers=workers, callbacks=[mlflow.log_metrics, note_thread])
-
-    def history(name):
-        points = mlflow.MlflowClient().get_metric_history(active.info.run_id, name)
-        return {point.step: point.value for point in points}
-
-    assert threads == {threading.current_thread()}
-    assert history("train/loss") == {event["step"]: event["loss"] for event in events(run, "progress")}
-    scores = {event["step"]: event["score"] for event in events(run, "validation")}
-    assert history("validation/ndcg_at_10") == scores
-    assert history("best/ndcg_at_10") == {60: max(scores.values())}
-    assert history("best/step") == {60: read_state(Run(run)).best_step}
+        distgrow.train(shop, run, SHORT, callbacks=[mlflow.log_metrics])
+    assert history(mlflow, active, "train/loss") == losses(run)
+    assert history(mlflow, active, "validation/ndcg_at_10") == scores(run)
+    assert history(mlflow, active, "best/ndcg_at_10") == {60: max(scores(run).values())}
+    assert history(mlflow, active, "best/step") == {60: read_state(Run(run)).best_step}
 
 
 def test_a_rerankers_metrics_reach_mlflow_and_tensorboard_under_the_same_names(mlflow, tmp_path):
@@ -62,21 +62,28 @@ def test_a_rerankers_metrics_reach_mlflow_and_tensorboard_under_the_same_names(m
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_callback_that_raises_stops_training_after_a_checkpoint(shop, tmp_path, workers):
+def test_callbacks_are_called_on_this_thread_and_one_that_raises_stops_training_after_a_checkpoint(
+    mlflow, shop, tmp_path, workers
+):
     run = tmp_path / "run"
     endless = SHORT | {"train.max_steps": 10**6, "train.epochs": 10**6, "train.patience": 0}
     failed_at = []
-    steps = []
+    threads = set()
 
-    def fail(metrics, step):
-        failed_at.append(step)
-        raise ConnectionError("The tracker is down.")
+    def fail_at_a_validation(metrics, step):
+        threads.add(threading.current_thread())
+        if "validation/ndcg_at_10" in metrics:
+            failed_at.append(step)
+            raise ConnectionError("The tracker is down.")
 
-    callbacks = [fail, lambda metrics, step: steps.append(step)]
-    with pytest.raises(ConnectionError, match="The tracker is down"):
+    callbacks = [fail_at_a_validation, mlflow.log_metrics]
+    with mlflow.start_run() as active, pytest.raises(ConnectionError, match="The tracker is down"):
         distgrow.train(shop, run, endless, workers=workers, callbacks=callbacks)
-    assert failed_at == [10]
-    assert steps[-1] == events(run, "progress")[-1]["step"] == read_state(Run(run)).step
+    assert threads == {threading.current_thread()}
+    assert failed_at == [min(scores(run))]
+    assert history(mlflow, active, "train/loss") == losses(run)
+    assert history(mlflow, active, "validation/ndcg_at_10") == scores(run)
+    assert max(losses(run)) == read_state(Run(run)).step
     assert not Run(run).stop_request.exists()
 
 

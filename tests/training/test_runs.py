@@ -19,9 +19,10 @@ from distgrow.training import loop
 from distgrow.training.checkpoint import State, read_state
 from distgrow.training.context import WorkerContext
 from distgrow.training.schedule import Schedule
-from tests.launch.commands import events, weights
+from tests.launch.commands import NETWORK_SETTINGS, events, weights
 
 SHORT = {"train.max_steps": 40, "train.device": "cpu"}
+SHORT_NETWORK = SHORT | NETWORK_SETTINGS
 
 
 def contents(path):
@@ -30,7 +31,8 @@ def contents(path):
 
 @pytest.mark.parametrize("head", [{}, {"model.head": "ratio", "fading.kind": "adaptive", "fading.steps": 2}])
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(shop, tmp_path, monkeypatch, head):
-    distgrow.train(shop, tmp_path / "whole", SHORT | head)
+    settings = SHORT | head | {"model.memory": False}
+    distgrow.train(shop, tmp_path / "whole", settings)
     advance = loop._Loop.advance
 
     def request_stop_and_advance(self, steps):
@@ -39,13 +41,15 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(shop, tmp_path, 
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 10"):
         patch.setattr(loop._Loop, "advance", request_stop_and_advance)
-        distgrow.train(shop, tmp_path / "broken", SHORT | head)
-    distgrow.train(shop, tmp_path / "broken", SHORT | head)
-    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
+        distgrow.train(shop, tmp_path / "broken", settings)
+    distgrow.train(shop, tmp_path / "broken", settings)
+    for model in (".", "caught-up"):
+        wanted = weights(tmp_path / "whole" / model)
+        torch.testing.assert_close(weights(tmp_path / "broken" / model), wanted, atol=0, rtol=0)
 
 
 def test_each_validation_is_reported_to_the_launcher_with_the_loss(shop, tmp_path):
-    distgrow.train(shop, tmp_path / "run", SHORT)
+    distgrow.train(shop, tmp_path / "run", SHORT_NETWORK)
     run = Run(tmp_path / "run")
     run.settings = run.settings.updated({"train.max_steps": 50})
     reports = []
@@ -63,8 +67,8 @@ def test_held_out_events_change_nothing_that_is_learned(shop, tmp_path):
     changed.loc[held_out, "item_id"] = log.loc[held_out, "item_id"].to_numpy()[::-1]
     one = tmp_path / "one"
     other = tmp_path / "other"
-    distgrow.train(log, one, SHORT | {"data.split": "leave-one-out"})
-    distgrow.train(changed, other, SHORT | {"data.split": "leave-one-out"})
+    distgrow.train(log, one, SHORT_NETWORK | {"data.split": "leave-one-out"})
+    distgrow.train(changed, other, SHORT_NETWORK | {"data.split": "leave-one-out"})
     torch.testing.assert_close(weights(one), weights(other), atol=0, rtol=0)
     assert Run(one).tree_file.read_bytes() == Run(other).tree_file.read_bytes()
 
@@ -73,7 +77,7 @@ def test_held_out_events_change_nothing_that_is_learned(shop, tmp_path):
 @pytest.mark.parametrize("rank", [1, 12])
 def test_the_ratio_head_learns(shop, tmp_path, kind, rank):
     settings = {"model.head": "ratio", "fading": {"kind": kind, "rank": rank, "steps": 5}, "train.epochs": 10}
-    distgrow.train(shop, tmp_path / "run", settings)
+    distgrow.train(shop, tmp_path / "run", settings | NETWORK_SETTINGS)
     report = distgrow.evaluate(tmp_path / "run")
     assert report["network"]["hr@10"] > 1.3 * report["baselines"]["popularity"]["hr@10"]
 
@@ -92,12 +96,12 @@ def test_other_data_or_settings_are_refused_and_change_nothing(shop, trained):
 
 
 def test_divergence_never_reaches_a_checkpoint(shop, tmp_path, monkeypatch):
-    distgrow.train(shop, tmp_path / "run", SHORT)
+    distgrow.train(shop, tmp_path / "run", SHORT_NETWORK)
     before = contents(tmp_path / "run" / "checkpoints")
     monkeypatch.setattr(Schedule, "rate", lambda self: float("nan"))
     for steps in (41, 90):  # one bad step shows only in the weights; more show in the loss
         with pytest.raises(distgrow.UserError, match=r"NaN.*checkpoint of step 40 is unharmed"):
-            distgrow.train(shop, tmp_path / "run", SHORT | {"train.max_steps": steps})
+            distgrow.train(shop, tmp_path / "run", SHORT_NETWORK | {"train.max_steps": steps})
     assert contents(tmp_path / "run" / "checkpoints") == before
 
 
@@ -130,7 +134,7 @@ def test_a_run_works_after_it_is_moved_and_its_data_is_gone(shop, tmp_path):
 
 def test_a_newer_format_and_a_damaged_file_are_named(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
-    for shard in run.glob("checkpoints/*/rows-*"):
+    for shard in run.glob("caught-up/checkpoints/*/rows-*"):
         shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(distgrow.UserError, match=r"rows-0-300\.safetensors is missing or damaged"):
         distgrow.load(run)
@@ -164,7 +168,7 @@ def test_a_slow_climb_outlasts_one_lucky_score():
 def test_a_log_with_nothing_to_learn_stops_early(tmp_path):
     noise = torch.randint(200, (6000,), generator=torch.Generator().manual_seed(0))
     log = pa.table({"user": (torch.arange(6000) // 10).numpy(), "item": noise.numpy()})
-    distgrow.train(log, tmp_path / "run", {"train.epochs": 500})
+    distgrow.train(log, tmp_path / "run", NETWORK_SETTINGS | {"train.epochs": 500})
     state = read_state(Run(tmp_path / "run"))
     assert state.best_step <= state.step < state.planned / 2
 
@@ -172,4 +176,5 @@ def test_a_log_with_nothing_to_learn_stops_early(tmp_path):
 def test_a_resumed_run_keeps_its_length_and_shape_when_the_rules_for_defaults_differ(trained):
     run = Run(trained)
     stored = run.settings.updated({"train.epochs": 3, "model.dim": 8, "fading.kind": "hybrid"})
-    assert defaults.resolve(Settings(), run.split.training(run.data), 300, stored) == stored
+    asked = defaults.with_ties(Settings(), stored)
+    assert defaults.resolve(asked, run.split.training(run.data), 300, stored) == stored

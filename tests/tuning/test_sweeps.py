@@ -1,6 +1,7 @@
 """Sweeps on a private Ray cluster."""
 
 import csv
+import json
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from distgrow.retrieval.run import Run
 from distgrow.storage.settings_files import read_settings
 from distgrow.training.checkpoint import read_state
 from distgrow.tuning.sweep import RUNNING, Sweep, winner
-from tests.launch.commands import DISTGROW, events
+from tests.launch.commands import DISTGROW, NETWORK, NETWORK_SETTINGS, events
 from tests.rerank.test_commands import logged
 
 TWO_CORES = os.environ | {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
@@ -67,7 +68,7 @@ def test_a_killed_sweep_resumes_prunes_survives_a_failure_and_leaves_an_ordinary
     # The rate that diverges comes early, and the one that learns nothing late, when there are others to beat.
     space = "train.lr: [1e30, 0.008, 0.002, 0.006, 1e-7]\ntrain.epochs: 10\ntrain.table_lr: 0\n"
     sweep = Sweep(tmp_path / "sweep")
-    arguments = tune_arguments(shop, sweep, space, "--set=train.batch=128")
+    arguments = tune_arguments(shop, sweep, space, "--set=train.batch=128", "--set=model.memory=false")
     killed_once(lambda: len(sweep.trials()) > 3, arguments, wait_for)
     ended = ended_trials(sweep)
     messages = messages_of(arguments)
@@ -94,6 +95,8 @@ def test_a_killed_sweep_resumes_prunes_survives_a_failure_and_leaves_an_ordinary
     assert not list(sweep.best.rglob("*.pkl"))
     test_report = sweep.best / "metrics.json"
     assert list(sweep.path.rglob("metrics.json")) == [test_report]
+    assert list(sweep.path.rglob("caught-up")) == [sweep.best / "caught-up"]
+    assert json.loads(test_report.read_text())["caught_up"]
 
     scored_at = test_report.stat().st_mtime_ns
     assert command(*arguments)[0] == 0
@@ -111,7 +114,7 @@ def test_tune_restores_a_killed_experiment_and_repeats_no_trial_that_ended_since
     shop, tmp_path, wait_for
 ):
     sweep = Sweep(tmp_path / "sweep")
-    long_first_trial = ["--set=train.batch=64", "--set=train.epochs=4", "--set=model.memory=false"]
+    long_first_trial = ["--set=train.batch=64", "--set=train.epochs=4", *NETWORK]
     space = "train.max_steps: [10, 20]"
     arguments = tune_arguments(shop, sweep, space, "--no-pruning", *long_first_trial)
 
@@ -139,7 +142,7 @@ def test_tune_restores_a_killed_experiment_and_repeats_no_trial_that_ended_since
 def test_at_the_end_of_the_time_all_trials_but_the_first_are_cut_off(shop, tmp_path):
     sweep = Sweep(tmp_path / "sweep")
     space = "train.max_steps: [100000, 200000]"
-    endless = ["--no-pruning", "--set=train.epochs=100000", "--set=train.patience=0"]
+    endless = ["--no-pruning", "--set=train.epochs=100000", "--set=train.patience=0", *NETWORK]
     arguments = tune_arguments(shop, sweep, space, *endless, "--set=train.max_steps=20", "--time=1s")
     messages_of(arguments)
     assert [trial.status for trial in sweep.trials()] == ["finished", "out of time"]
@@ -190,6 +193,7 @@ def test_ranking_settings_are_swept_on_a_trained_model_without_training_again(sh
     assert found["best"]["score"] > before.best["ndcg@10"]
     assert read_state(best) == before
     assert not events(best.path, "progress")
+    assert best.delivered is not best
 
 
 def test_a_folder_that_is_no_sweep_is_refused(shop, trained):
@@ -215,14 +219,13 @@ def test_a_rerankers_trial_trains_on_two_workers_as_it_does_on_one(tmp_path):
 @pytest.mark.slow
 def test_a_deepspeed_trial_runs_on_ray_train_and_can_be_pruned_there(shop, tmp_path):
     (tmp_path / "deepspeed.json").write_text("{}")
-    settings = {
+    settings = NETWORK_SETTINGS | {
         "train.deepspeed": tmp_path / "deepspeed.json",
         "train.batch": 256,
         "train.epochs": 1,
         "train.patience": 0,
         "train.kernels": "torch",
         "train.table_lr": 0,
-        "model.memory": False,
     }
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     sweep = Sweep(tmp_path / "sweep")
