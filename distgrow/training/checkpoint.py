@@ -203,6 +203,8 @@ def identity(run: RunFolder) -> str:
     """A hash of the run's model. It is the same wherever the run is moved."""
     step = delivered_steps(run)[0]
     shards = folder_of(run, step) / SHARDS
+    with suppress(Damaged):
+        files.read_json(shards)  # refuses a newer format, which would pass for another model
     weights = shards.read_bytes() if shards.is_file() else b""  # their checksums
     return hashlib.sha256(f"{run.fingerprint} {run.settings.seed} {step}".encode() + weights).hexdigest()
 

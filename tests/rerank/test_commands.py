@@ -14,7 +14,6 @@ from distgrow.data.synthetic import shop_log
 from distgrow.errors import Interrupted
 from distgrow.rerank.storage import StoredLists
 from distgrow.retrieval.first_stage import RetrievalStage
-from distgrow.retrieval.id_lookup import IdLookup
 from distgrow.retrieval.pipeline import Pipeline
 from distgrow.retrieval.run import Run
 from distgrow.serving.handler import Handler
@@ -126,7 +125,7 @@ def second_stage(trained, own_lists, tmp_path_factory):
 
 def test_a_second_stage_starts_from_the_firsts_scores_and_vectors(trained, own_lists, second_stage):
     run = Run(trained)
-    histories = IdLookup(run.data).stored_histories[:3]
+    histories = run.data.whole_histories()[:3]
     wanted = RetrievalStage(run).scores(histories, own_lists.item_id.to_numpy()[:15].reshape(3, 5))
     stored = StoredLists(Run(second_stage).data_folder)
     assert stored.table["score"].to_numpy()[:15] == pytest.approx(wanted.ravel(), abs=1e-3)
