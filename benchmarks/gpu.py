@@ -28,7 +28,6 @@ from distgrow.model.retrieval_model import RetrievalModel
 from distgrow.partition.tree import Tree
 from distgrow.retrieval import defaults
 from distgrow.retrieval.evaluation import metrics
-from distgrow.retrieval.evaluation.baselines import scored_by_place
 from distgrow.retrieval.run import Run
 from distgrow.retrieval.top_k import TopK
 from distgrow.training.checkpoint import State
@@ -121,7 +120,8 @@ def _baseline_run(run: Run, device: torch.device, changes: dict[str, Any], budge
 
     questions = _validation_questions(run)
     items = model.top(questions.histories, metrics.LIST_LENGTH)
-    hits = metrics.hits_in(*scored_by_place(items), questions.answers)
+    scores = np.broadcast_to(-np.arange(items.shape[1], dtype=np.float64), items.shape)
+    hits = metrics.hits_in(items, scores, questions.answers)
     return {"changes": changes, "steps": steps, "seconds": seconds, "ndcg": metrics.means(hits)["ndcg@10"]}
 
 

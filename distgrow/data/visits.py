@@ -12,8 +12,6 @@ import numpy as np
 from distgrow.data.arrays import containing, offsets_of, ranges
 from distgrow.data.histories import Histories
 from distgrow.data.prepared import Prepared
-from distgrow.jit.annotations import IntArray
-from distgrow.jit.compiling import kernel
 
 _DRAWS_PER_QUESTION = 12
 
@@ -22,30 +20,13 @@ def visit_bounds(histories: Histories, events: np.ndarray) -> tuple[np.ndarray, 
     """Where the visit of each of the `events` starts and stops. Each lies in the history at its place."""
     if not histories.schema.baskets:
         return events, events + 1
+    from distgrow.data.equal_times import find_equal_times  # it needs Numba, which a GPU otherwise may not
+
     start = np.empty(events.shape, np.int64)
     stop = np.empty(events.shape, np.int64)
     places = [np.ravel(each).astype(np.int64) for each in (histories.start, histories.stop, events)]
-    _find_equal_times(histories.time, *places, start.ravel(), stop.ravel())
+    find_equal_times(histories.time, *places, start.ravel(), stop.ravel())
     return start, stop
-
-
-@kernel
-def _find_equal_times(
-    time: np.ndarray, first: IntArray, last: IntArray, events: IntArray, start: IntArray, stop: IntArray
-) -> None:
-    for index, event in enumerate(events):
-        if index > 0 and start[index - 1] <= event < stop[index - 1]:
-            start[index] = start[index - 1]
-            stop[index] = stop[index - 1]
-            continue
-        low = event
-        while low > first[index] and time[low - 1] == time[event]:
-            low -= 1
-        high = event + 1
-        while high < last[index] and time[high] == time[event]:
-            high += 1
-        start[index] = low
-        stop[index] = high
 
 
 @dataclass(frozen=True)

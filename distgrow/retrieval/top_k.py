@@ -1,13 +1,18 @@
 """Top-k lists for any number of histories, in bounded memory. Evaluation and recommendation share it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from distgrow.data.arrays import largest
 from distgrow.data.histories import Histories
 from distgrow.model.retrieval_model import RetrievalModel
-from distgrow.rescoring.rescored import RescoredModel
+
+if TYPE_CHECKING:  # the rescorer needs Numba, which the network alone may not
+    from distgrow.rescoring.rescored import RescoredModel
 
 # About the most that a chunk holds.
 _CHUNK_USERS = 1024
@@ -69,10 +74,10 @@ class TopK:
             last_items = histories.item[histories.stop[users] - 1]
             users = users[np.argsort(self._model.tree.row.take(last_items, mode="clip"))]
             search = (histories[users], k, drop_seen, self._allowed)
-            if isinstance(self._model, RescoredModel):
-                items[users], scores[users] = self._model.top_k(*search, allowed_beyond)
-            else:
+            if isinstance(self._model, RetrievalModel):
                 items[users], scores[users] = self._model.top_k(*search)
+            else:
+                items[users], scores[users] = self._model.top_k(*search, allowed_beyond)
         return items, scores
 
     def _most_popular(self, k: int) -> tuple[np.ndarray, np.ndarray]:
