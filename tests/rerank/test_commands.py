@@ -10,6 +10,7 @@ import torch
 
 import distgrow
 from benchmarks.rerank.generated import World
+from distgrow.data.histories import Histories
 from distgrow.data.synthetic import shop_log
 from distgrow.errors import Interrupted
 from distgrow.rerank.storage import StoredLists
@@ -125,7 +126,8 @@ def second_stage(trained, own_lists, tmp_path_factory):
 
 def test_a_second_stage_starts_from_the_firsts_scores_and_vectors(trained, own_lists, second_stage):
     run = Run(trained)
-    histories = run.data.whole_histories()[:3]
+    stored_events = run.data.whole_histories()[:3]
+    histories = Histories.packed(stored_events.events(), stored_events.lengths)  # a reranker gives no times
     wanted = RetrievalStage(run).scores(histories, own_lists.item_id.to_numpy()[:15].reshape(3, 5))
     stored = StoredLists(Run(second_stage).data_folder)
     assert stored.table["score"].to_numpy()[:15] == pytest.approx(wanted.ravel(), abs=1e-3)
