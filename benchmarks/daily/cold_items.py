@@ -70,8 +70,10 @@ def _measure_seed(log: pd.DataFrame, vectors: pd.Series, seed: int) -> dict[str,
 
     item_vectors = pd.DataFrame({"item": vectors.index, "vector": vectors.to_numpy()})
     with tempfile.TemporaryDirectory() as folder:
-        model = distgrow.train(warm_events, f"{folder}/with", {"seed": seed}, item_vectors=item_vectors)
-        distgrow.train(warm_events, f"{folder}/without", {"seed": seed})
+        # The cosine reads an invoice's rows in their order, so the model gets that too.
+        settings = {"seed": seed, "data.ties": "order"}
+        model = distgrow.train(warm_events, f"{folder}/with", settings, item_vectors=item_vectors)
+        distgrow.train(warm_events, f"{folder}/without", settings)
         return {
             "with": distgrow.evaluate(f"{folder}/with")["ndcg@10"],
             "without": distgrow.evaluate(f"{folder}/without")["ndcg@10"],
