@@ -159,6 +159,11 @@ def precedent_of(data: Prepared) -> Precedent:
     return Precedent(notes["columns"], passed_over, notes["separator"], notes["time_format"])
 
 
+def following(earlier: Prepared, request: ReadRequest) -> ReadRequest:
+    """The request, with what it leaves open as it was for an earlier log."""
+    return replace(request, precedent=precedent_of(earlier), inherited=filters_of(earlier))
+
+
 def keep(data: Prepared, folder: Location) -> dict[str, Any]:
     """Store the data, unless the folder has the same already, and return its summary."""
     release_memory()

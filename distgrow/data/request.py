@@ -37,6 +37,10 @@ class Filters:
     min_user_events: int = 1
     min_item_events: int = 1
 
+    def by_row(self) -> "Filters":
+        """Those that judge each event by itself."""
+        return Filters(event_types=self.event_types, min_rating=self.min_rating)
+
 
 @dataclass(init=False)
 class ReadRequest:

@@ -17,13 +17,12 @@ def updated(
 ) -> Prepared:
     """The old events and those of the request. The column `new` marks the ones that `old` does not have."""
     _check_filters_are_known(old, request)
-    request = replace(request, precedent=preparing.precedent_of(old), inherited=preparing.filters_of(old))
+    request = preparing.following(old, request)
 
-    # A user's repeats and an item's count are those of both logs, so those filters wait for the join.
-    row_filters = replace(request.filters, drop_repeats=False, min_user_events=1, min_item_events=1)
     new = preparing.read(request, executor, keep_duplicates)
     tables = item_table.stored_in(old) + item_table.stored_in(new)
-    new = preparing.filtered(new, row_filters, executor)
+    # A user's repeats and an item's count are those of both logs, so those filters wait for the join.
+    new = preparing.filtered(new, request.filters.by_row(), executor)
     announce(new)
     compatibility.check_times(old, new)
     compatibility.check_ids(old, new)

@@ -54,12 +54,18 @@ def visit_starts(data: Prepared, events: np.ndarray) -> np.ndarray:
     return visit_bounds(data.whole_histories()[containing(data.offsets, events)], events)[0]
 
 
+def distinct_items(items: np.ndarray, question: np.ndarray, questions: int) -> Histories:
+    """Each question's answers, given some events' `items` and the question that each belongs to."""
+    keys = np.unique((question.astype(np.int64) << 32) | items)
+    return Histories.packed(
+        (keys & 0xFFFFFFFF).astype(np.int32), np.bincount(keys >> 32, minlength=questions)
+    )
+
+
 def questions_of(data: Prepared, events: np.ndarray) -> Questions:
     """A question for each visit that some of these events belong to, in the log's order."""
     starts, question = np.unique(visit_starts(data, events), return_inverse=True)
-    keys = np.unique((question.astype(np.int64) << 32) | data.item[events])
-    items = (keys & 0xFFFFFFFF).astype(np.int32)
-    answers = Histories.packed(items, np.bincount(keys >> 32, minlength=len(starts)))
+    answers = distinct_items(data.item[events], question, len(starts))
     user = containing(data.offsets, starts)
     return Questions(replace(data.whole_histories()[user], stop=starts), answers, user)
 

@@ -8,14 +8,13 @@ from distgrow.data import compatibility, describing, filters, preparing
 from distgrow.data.account import announce
 from distgrow.data.arrays import containing, ranges
 from distgrow.data.executor import Executor
-from distgrow.data.histories import Histories
 from distgrow.data.ids import IdIndex
 from distgrow.data.joining import joined
 from distgrow.data.prepared import Prepared
 from distgrow.data.request import Filters, ReadRequest
 from distgrow.data.split import thinned
 from distgrow.data.subsets import subset
-from distgrow.data.visits import Questions, questions_of, visit_bounds
+from distgrow.data.visits import Questions, distinct_items, questions_of, visit_bounds
 from distgrow.errors import UserError
 from distgrow.messages import logger
 from distgrow.retrieval.evaluation.overlap import without_overlap
@@ -47,9 +46,7 @@ class LaterEvents:
         """One for each user: the history before the later events, and all their distinct items."""
         data = self.data
         targets = self.targets()
-        keys = np.unique((containing(data.offsets, targets) << 32) | data.item[targets])
-        items = (keys & 0xFFFFFFFF).astype(np.int32)
-        answers = Histories.packed(items, np.bincount(keys >> 32, minlength=len(data.users)))
+        answers = distinct_items(data.item[targets], containing(data.offsets, targets), len(data.users))
         histories = data.histories(data.offsets[:-1], self.first_later)
         return Questions(histories, answers, np.arange(len(data.users)))
 
@@ -106,12 +103,11 @@ def _read_like(run: Run, request: ReadRequest, executor: Executor) -> tuple[Prep
     stored = run.data
     if stored.notes["unknown_filters"]:
         logger.warning("The run does not record all of its log's filters. Give a log that has passed them.")
-    request = replace(
-        request, precedent=preparing.precedent_of(stored), inherited=preparing.filters_of(stored)
-    )
+    request = preparing.following(stored, request)
     asked = request.filters
-    by_row = Filters(event_types=asked.event_types, min_rating=asked.min_rating)
-    log = preparing.filtered(preparing.read(request, executor, keeps_duplicates(run.path)), by_row, executor)
+    log = preparing.filtered(
+        preparing.read(request, executor, keeps_duplicates(run.path)), asked.by_row(), executor
+    )
     announce(log)
     if stored.schema.target_types and log.type is None:
         raise UserError("The run predicts some event types only. Name their column with --event-column.")
