@@ -18,7 +18,13 @@ _RELEASED = _RECOMMENDER | {
     "model.event_features": False,
     "model.memory": False,
 }
-_CAUGHT_UP = _RECOMMENDER | {"data.target_types": "buy"}
+# The network learns so little that validation keeps the rescorer.
+_CAUGHT_UP = _RECOMMENDER | {
+    "data.target_types": "buy",
+    "train.max_steps": 30,
+    "train.lr": 3e-4,
+    "train.table_lr": 0.01,
+}
 CASES = {
     "consistent": _RELEASED,
     "ratio": _RELEASED | {"model.head": "ratio", "fading.kind": "adaptive"},
