@@ -149,6 +149,11 @@ class Batches:
         if not histories.schema.baskets:
             return places
         start, stop = visit_bounds(histories, places)
+        in_basket = stop - start > 1
+        start = start[in_basket]
+        size = stop[in_basket] - start
         key = (noise.mix(start, self._seed + (self._epoch << 31)) >> np.uint64(32)).astype(np.int64)
         factor = _PRIMES[key % len(_PRIMES)]
-        return start + (factor * (places - start) + key // len(_PRIMES)) % (stop - start)
+        events = places.copy()
+        events[in_basket] = start + (factor * (places[in_basket] - start) + key // len(_PRIMES)) % size
+        return events

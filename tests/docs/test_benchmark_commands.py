@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import timing
 from benchmarks.daily import cold_items
+from benchmarks.forward.tasks import TASKS
 from benchmarks.scale import measures as scale_measures
 from distgrow.data.synthetic import shop_log
 from tests.docs.examples import lines, shortened
@@ -26,6 +27,7 @@ BRIEF = {
     "benchmarks": "--only beauty/distgrow",
     "benchmarks.accuracy": "--only leave-one-out/toys-0",
     "benchmarks.daily": "--only described",
+    "benchmarks.forward": "--tasks toys --models trending",
     "benchmarks.gpu": "",
     "benchmarks.rerank": "--only sogou/start/0",
     "benchmarks.scale": "--only compiling",
@@ -39,11 +41,19 @@ OWN_PROCESS = ("benchmarks.accuracy", "benchmarks.gpu", "benchmarks.scaling")
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("DATA/sequences", "DATA/lists", "DATA/raw", "benchmark-work/results"):
+    for name in (
+        "DATA/sequences",
+        "DATA/lists",
+        "DATA/raw",
+        "DATA/timed/amazon-toys",
+        "benchmark-work/results",
+    ):
         Path(name).mkdir(parents=True)
     log = shop_log(40, 50, 6).to_pandas()
     for name in ("beauty", "toys"):
         log.to_parquet(f"DATA/sequences/{name}.parquet")
+    to_the_cut = pd.Timestamp(TASKS["toys"].cut).timestamp() - log.timestamp.median()
+    log.assign(timestamp=log.timestamp + int(to_the_cut)).to_parquet(f"DATA/{TASKS['toys'].events}")
     for part in ("train", "test"):
         logged(50, 0).to_csv(f"DATA/lists/sogou-{part}.csv", index=False)
     retail = {
@@ -86,6 +96,7 @@ def test_a_benchmark_runs_and_leaves_its_result(line, data, less_work, monkeypat
     else:
         monkeypatch.setattr(sys, "argv", [module, *shlex.split(f"{arguments} {brief}")])
         runpy.run_module(module, run_name="__main__")
-    job = brief.removeprefix("--only ") if "--only" in brief else module.removeprefix("benchmarks.")
+    names_its_job = "--only" in brief or "--models" in brief
+    job = brief.split()[-1] if names_its_job else module.removeprefix("benchmarks.")
     (result,) = Path().rglob(f"{job}.json")
     assert json.loads(result.read_text()) or job == "compiling"
