@@ -251,7 +251,7 @@ class _Job:
         sizes = self.sizes
         model = self.settings.model
         checkpoints = 3 * row_bytes(model.dim, self.settings.table.format)
-        of_model = self.table_rows * (checkpoints + _TREE_BYTES)
+        of_model: float = self.table_rows * (checkpoints + _TREE_BYTES)
         if model.memory:
             of_model += self.counts(sizes.events, self.table_rows) + self.similar_lists()
         starting_vector = 2 * model.partition_width
