@@ -121,14 +121,19 @@ class Histories:
         return self.item[events], is_real
 
     def repeat_rate(self) -> float:
-        """The share of events whose item occurred earlier in the same history.
+        """Of the events of a type to predict, the share whose item occurred earlier in the same history.
 
         Of more than two histories, the one with the most repeats is left out, since it may be a bot's.
         """
-        keys = np.sort(self.keys())
-        repeated_keys = keys[1:][keys[1:] == keys[:-1]]
-        repeats = np.bincount(repeated_keys >> 32, minlength=len(self))
+        keys = self.keys()
+        is_repeat = np.ones(len(keys), bool)
+        is_repeat[np.unique(keys, return_index=True)[1]] = False
+        is_target = np.ones(len(keys), bool)
+        if self.type is not None:
+            is_target = self.schema.is_target(self.type[ranges(self.start, self.lengths)])
+        targets = np.bincount(keys[is_target] >> 32, minlength=len(self))
+        repeats = np.bincount(keys[is_target & is_repeat] >> 32, minlength=len(self))
         is_counted = np.ones(len(self), bool)
         if np.count_nonzero(self.lengths) > 2:
             is_counted[repeats.argmax()] = False
-        return float(repeats[is_counted].sum() / max(self.lengths[is_counted].sum(), 1))
+        return float(repeats[is_counted].sum() / max(targets[is_counted].sum(), 1))

@@ -26,7 +26,7 @@ REPEAT_RATE = 0.1  # above this share of repeated events, filtering seen items w
 
 _REPEAT_SAMPLE = 2_000_000  # about this many events are enough to measure that share
 _KEEP_SEEN_OF_SPLIT = {"leave-one-out": False, "user": True}  # as in the papers that these splits reproduce
-PAPERS_SPLITS = ("leave-one-out", "user", "given")
+_PAPERS_SPLITS = ("leave-one-out", "user", "given")
 _PARTITION_SETTINGS = ("fading.rank", "fading.partition")  # of the `fading` group, both heads read these
 
 
@@ -57,7 +57,7 @@ def resolve(
 def with_ties(settings: RequestedSettings, stored: Settings | None) -> RequestedSettings:
     """Fill in what the split depends on. A resumed run keeps the `stored` choices."""
     choices: dict[str, str | None] = {
-        "data.ties": "order" if settings.data.split in PAPERS_SPLITS else "basket",
+        "data.ties": "order" if settings.data.split in _PAPERS_SPLITS else "basket",
         "data.holdout": None,
     }
     return cast(RequestedSettings, filled(settings, choices, stored))

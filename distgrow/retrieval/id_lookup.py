@@ -21,9 +21,8 @@ class Subjects(NamedTuple):
 
     user_ids: pa.Array
     histories: Histories
-    item_ids: (
-        ExtendedIds  # the catalog, and then the histories' other items; null if its type cannot hold one
-    )
+    # The catalog, and then the histories' other items. An id that the catalog's type cannot hold is null.
+    item_ids: ExtendedIds
 
 
 class IdLookup:

@@ -1,5 +1,7 @@
 """What each split holds out, and that batches cover the rest."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -13,7 +15,7 @@ from distgrow.data.batches import Batches
 from distgrow.data.describing import described
 from distgrow.data.histories import Histories
 from distgrow.data.preparing import ReadRequest, prepare
-from distgrow.data.schema import type_code
+from distgrow.data.schema import EventSchema, type_code
 from distgrow.data.split import make_split
 from distgrow.data.synthetic import basket_log, shop_log
 from distgrow.data.visits import questions_of
@@ -179,3 +181,11 @@ def test_later_targets_weigh_more_and_the_mean_weight_is_one():
     batch = Batches(Histories.packed(np.arange(31, dtype=np.int32), np.array([31])), 40, 40, seed=0).batch(0)
     weights = batch.weight[batch.weight > 0]
     assert weights.mean() == pytest.approx(1) and weights[-1] / weights[-11] == pytest.approx(2**0.5)
+
+
+def test_rare_purchases_of_viewed_items_make_a_high_repeat_rate():
+    item = np.tile(np.append(np.arange(19), 3), 5)
+    types = np.tile(np.append(np.full(19, 1), 2), 5).astype(np.uint32)
+    histories = replace(Histories.packed(item, np.full(5, 20)), type=types)
+    assert histories.repeat_rate() == 0.05
+    assert replace(histories, schema=EventSchema(target_types=(2,))).repeat_rate() == 1
