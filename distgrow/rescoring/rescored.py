@@ -145,9 +145,12 @@ class RescoredModel:
             log_factors = log_factors * has_events
         logits = rescored_logits(torch.from_numpy(shortlists.scores), log_factors)
         listed = logits.numpy()[:, :-1]
-        log_rest_factor = self._log_rest_factor(shortlists, listed)
-        # A gate that has seen no cold item sell would put the shortlisted ones behind all other cold ones.
-        np.maximum(listed, shortlists.network_scores + log_rest_factor, out=listed, where=~has_events.numpy())
+        log_rest_factor = np.zeros((len(listed), 1), np.float32)
+        if self.sources.recipe.history:
+            log_rest_factor = self._log_rest_factor(shortlists, listed)
+            # A gate that has seen no cold item sell would put shortlisted ones behind all other cold ones.
+            least = shortlists.network_scores + log_rest_factor
+            np.maximum(listed, least, out=listed, where=~has_events.numpy())
         return listed, log_rest_factor, logits.logsumexp(1, keepdim=True).numpy()
 
     def _log_rest_factor(self, shortlists: Shortlists, logits: np.ndarray) -> np.ndarray:
@@ -156,8 +159,6 @@ class RescoredModel:
         A network that has aged is too sure of its favourites, so the gate lowers them. The next few would
         otherwise overtake them. What this takes from the items off the shortlist goes to no item.
         """
-        if not self.sources.recipe.history:
-            return np.zeros((len(logits), 1), np.float32)
         places = slice(FROM_NETWORK // 2, FROM_NETWORK)
         with np.errstate(invalid="ignore"):  # at empty places
             log_factors = logits[:, places] - shortlists.network_scores[:, places]
