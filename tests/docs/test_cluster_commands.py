@@ -103,7 +103,7 @@ def test_a_job_and_a_command_on_a_node_find_the_same_run_on_mounted_storage(shel
         shutil.copy(shop, place / "events.parquet")
     distgrow.train(shop, tmp_path / "runs" / "first", NETWORK_SETTINGS | {"train.max_steps": BRIEF_STEPS})
     for line in cluster_lines("docs/workers.md"):
-        assert "has finished" in shell(line.replace("/mnt", str(tmp_path)))
+        assert "has finished" in shell(" ".join([line.replace("/mnt", str(tmp_path)), *NETWORK]))
 
 
 def test_the_service_runs_on_ray_serve(shell, trained, tmp_path):

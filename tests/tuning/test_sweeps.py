@@ -114,7 +114,12 @@ def test_tune_restores_a_killed_experiment_and_repeats_no_trial_that_ended_since
     shop, tmp_path, wait_for
 ):
     sweep = Sweep(tmp_path / "sweep")
-    long_first_trial = ["--set=train.batch=64", "--set=train.epochs=4", *NETWORK]
+    long_first_trial = [
+        "--set=train.batch=64",
+        "--set=train.epochs=4",
+        "--set=train.checkpoint_seconds=1",
+        *NETWORK,
+    ]
     space = "train.max_steps: [10, 20]"
     arguments = tune_arguments(shop, sweep, space, "--no-pruning", *long_first_trial)
 
