@@ -21,7 +21,7 @@ from distgrow.errors import WorkerError
 from distgrow.launch.worker_group import worker_group
 from distgrow.retrieval.run import Run
 from distgrow.training.checkpoint import read_state
-from tests.launch.commands import DISTGROW, NETWORK_SETTINGS, events
+from tests.launch.commands import DISTGROW, NETWORK, NETWORK_SETTINGS, events
 
 pytestmark = pytest.mark.slow
 
@@ -90,7 +90,8 @@ def test_a_stopped_run_leaves_no_process_and_resumes_on_other_workers(
     isolated, shop, tmp_path, wait_for, signal_number
 ):
     run = Run(tmp_path / "run")
-    process = start(isolated, shop, run.path, "--set=train.epochs=9999", "--set=train.patience=0")
+    soon = ["--set=train.checkpoint_seconds=1", *NETWORK]
+    process = start(isolated, shop, run.path, "--set=train.epochs=9999", "--set=train.patience=0", *soon)
     wait_for(lambda: read_state(run).step or process.poll() is not None)
     descendants = psutil.Process(process.pid).children(recursive=True)
     assert len(descendants) > 4
