@@ -79,8 +79,8 @@ def dense_probabilities(model, histories):
         less_likely = slice(FROM_NETWORK // 2, FROM_NETWORK)
         factors = rescored[:, less_likely] / of_network[:, less_likely]
         rest_factor = factors.min(1, keepdims=True, initial=1)
-    is_cold = ~np.isin(shortlists.items, np.flatnonzero(model.tree.count[model.tree.row]))
-    rescored = np.where(is_cold, np.maximum(rescored, of_network * rest_factor), rescored)
+        is_cold = ~np.isin(shortlists.items, np.flatnonzero(model.tree.count[model.tree.row]))
+        rescored = np.where(is_cold, np.maximum(rescored, of_network * rest_factor), rescored)
 
     total = never_listed[:, 0] + weights.sum(1) + (rescored - of_network).sum(1)
     weights *= rest_factor
