@@ -243,6 +243,10 @@ class Prepared:
         time = self.ticks if self.has_times else None
         return Histories(self.item, start, stop, time=time, type=self.type, schema=self.schema)
 
+    def targets_among(self, events: np.ndarray) -> np.ndarray:
+        """Those of these events that have a type to predict."""
+        return events if self.type is None else events[self.schema.is_target(self.type[events])]
+
     def whole_histories(self) -> Histories:
         """All of each user's events."""
         return self.histories(self.offsets[:-1], self.offsets[1:])

@@ -86,8 +86,7 @@ def make_split(data: Prepared, settings: RequestedSettings) -> Split:
     test = thinned(data, _askable(data, split.test))
     split = _without_bots_past(data, replace(split, valid=valid, test=test))
 
-    has_training_target = (split.learned(data).lengths > 1).any()
-    if not (has_training_target and len(valid) and len(test)):
+    if not _is_usable(data, split):
         training_targets = np.maximum(split.training(data).lengths - 1, 0).sum()
         advice = "It needs more users with several events each."
         if data.schema.baskets:
@@ -110,8 +109,7 @@ def _without_bots_past(data: Prepared, split: Split) -> Split:
 
 def _askable(data: Prepared, events: np.ndarray) -> np.ndarray:
     """Those of a type to predict. A continued run is not judged on events that its parent has learned."""
-    if data.type is not None:
-        events = events[data.schema.is_target(data.type[events])]
+    events = data.targets_among(events)
     return events if data.new is None else events[data.new[events]]
 
 

@@ -81,7 +81,5 @@ def sampled_questions(data: Prepared, training: Histories, most: int, seed: int)
     # Only a visit's first event stands for it, so that large baskets are no likelier than small ones.
     is_drawn = (events == start) & (start > training.start[history])
     events = ranges(start[is_drawn], (stop - start)[is_drawn])
-    if data.type is not None:
-        events = events[data.schema.is_target(data.type[events])]
-    questions = questions_of(data, events)
+    questions = questions_of(data, data.targets_among(events))
     return questions[rng.permutation(len(questions))[:most]]

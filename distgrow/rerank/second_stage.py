@@ -1,7 +1,5 @@
 """A reranker as the stage after a recommender."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 
@@ -77,8 +75,7 @@ class SecondStage:
         events_read = self._model.run.settings.model.history
         if stored.stage is not None:
             events_read = max(events_read, stored.stage.settings.model.history)
-        start = np.maximum(histories.start, histories.stop - _HISTORY_MARGIN * events_read)
-        recent = replace(histories, start=start)
+        recent = histories.tail(_HISTORY_MARGIN * events_read)
         events = recent.events()
         distinct_items, codes = np.unique(np.append(events, candidates), return_inverse=True)
         renumbered = Histories.packed(codes[: len(events)], recent.lengths)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from distgrow.data import noise
 from distgrow.data.arrays import chunk_slices, offsets_of, ranges, stable_order
 from distgrow.data.item_table import kinds, values
 from distgrow.data.prepared import ATTRIBUTE_SLOTS, Attributes, TableColumn
@@ -67,7 +68,7 @@ def _tokens_of(cells: Mapping[str, pa.Array], columns: Mapping[str, TableColumn]
     parts = []
     for number, (name, column) in enumerate(columns.items()):
         item, value_codes = _value_codes(cells[name], column)
-        hashes = _mixed(value_codes.astype(np.uint64) | np.uint64(zlib.crc32(name.encode()) << 32))
+        hashes = noise.mix(value_codes.astype(np.uint64) | np.uint64(zlib.crc32(name.encode()) << 32), 0)
         hashes = hashes.astype(np.uint32)
         token = hashes - hashes % ATTRIBUTE_SLOTS + column["slot"]
         parts.append(_Tokens(item.astype(np.int32), np.full(len(item), number, np.int16), token))
@@ -154,13 +155,5 @@ def projected(attributes: Attributes) -> np.ndarray:
 def _signs(tokens: np.ndarray) -> np.ndarray:
     """[..., DESCRIPTION_WIDTH] of ±1, which follow from each token alone."""
     words = np.arange(DESCRIPTION_WIDTH // 64, dtype=np.uint64) << 32
-    bits = np.unpackbits(_mixed(tokens[..., None] | words).view(np.uint8), axis=-1)
+    bits = np.unpackbits(noise.mix(tokens[..., None] | words, 0).view(np.uint8), axis=-1)
     return (bits.view(np.int8) * 2 - 1).astype(np.float32)
-
-
-def _mixed(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64 of uint64 keys: each bit of the result depends on all of the key's."""
-    keys = keys + np.uint64(0x9E3779B97F4A7C15)
-    keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> 31)

@@ -3,8 +3,6 @@
 Both learn from the training events only, and list no item that has none.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from distgrow.data.arrays import largest
@@ -49,8 +47,7 @@ def transitions(training: Histories, catalog_size: int, asked: Histories) -> Ran
     sum to one. A user's scores are the sum of their last items' rows, each step back at half the weight.
     With baskets, k counts visits, and two items of one basket count half for each other.
     """
-    recent = replace(asked, start=np.maximum(asked.start, asked.stop - REACH))
-    needed_items = np.unique(recent.events())
+    needed_items = np.unique(asked.tail(REACH).events())
     row_of = np.full(catalog_size, -1, np.int32)
     row_of[needed_items] = np.arange(len(needed_items))
     matrix = _count_matrix(training, row_of, len(needed_items))

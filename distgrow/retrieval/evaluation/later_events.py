@@ -35,8 +35,7 @@ class LaterEvents:
     def targets(self) -> np.ndarray:
         """The later events of a type to predict."""
         data = self.data
-        events = ranges(self.first_later, data.offsets[1:] - self.first_later)
-        return events if data.type is None else events[data.schema.is_target(data.type[events])]
+        return data.targets_among(ranges(self.first_later, data.offsets[1:] - self.first_later))
 
     def visit_targets(self) -> np.ndarray:
         """Those that are asked about visit by visit. As in a split, a huge user's are thinned out."""
